@@ -1,6 +1,6 @@
 #!/bin/bash
 # usage: epilog.sh FOLDER...
-# For Slurm's Epilog, on every node: takes down what a Stoker job left when SIGKILL gave it no time.
+# For Slurm's Epilog, on every node: takes down what a Stoker job left when Slurm gave it too little time.
 # Name the folders that the site config lets Stoker work in. Only their stoker-JOBID-* subfolders are touched,
 # and nothing that the job wrote is trusted. It always exits 0, since a failed epilog drains the node.
 shopt -s nullglob
@@ -10,9 +10,15 @@ random='[0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f]'
 # beeond runs what a status file lists, so it must be one that beeond itself, as root, wrote.
 for status in /var/tmp/beeond.stoker-"$SLURM_JOB_ID"-$random; do
     if [ -O "$status" ] && [ ! -L "$status" ]; then
-        timeout 60 beeond stoplocal -i "$status" -d -c
+        timeout 300 beeond stoplocal -i "$status" -d -c
     fi
 done
+# A daemon enters that file only once it has started, so a start that was cut off leaves one out.
+daemons="^[^ ]*beegfs-(mgmtd|meta|storage|helperd) .*/stoker-$SLURM_JOB_ID-$random/"
+if pkill -f "$daemons"; then
+    for _ in {1..100}; do if pgrep -f "$daemons" >/dev/null; then sleep 0.1; else break; fi; done
+    pkill -KILL -f "$daemons"
+fi
 
 mounts_in() {
     local mountpoint

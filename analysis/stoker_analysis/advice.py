@@ -81,12 +81,24 @@ def _about_reading(limit: Limit, record: Record) -> list[str]:
     return advice
 
 
+def _about_caches(record: Record) -> list[str]:
+    """Where BeeOND's servers could not be emptied, this comes before any advice that rests on the warm figures."""
+    settings = record.settings
+    evicted_in_vain = settings and settings.cache == "cold" and not settings.direct
+    if evicted_in_vain and record.storage.kind == "beeond" and record.measurement.cache == "warm":
+        return ["Repeat it with --direct, which bypasses the caches of BeeOND's servers and needs no root."]
+    return []
+
+
 def advice_for(limit: Limit, record: Record) -> list[str]:
+    advice = _about_caches(record)
     if limit == "none":
         cold = record.measurement.cache == "cold"
-        return [] if cold else ["Repeat it with caches proved cold before you rely on this storage."]
+        return (
+            [] if cold else advice or ["Repeat it with caches proved cold before you rely on this storage."]
+        )
     family = _family(record)
-    advice = _about_reading(limit, record)
+    advice += _about_reading(limit, record)
     advice += filter(None, [_BY_STORAGE.get((limit, family))])
     advice += _GENERAL.get(limit, [])
     if (

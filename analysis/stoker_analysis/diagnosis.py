@@ -92,9 +92,15 @@ def _between_ranks(case: _Case) -> Finding | None:
         waited = (
             sum(rank.input_wait_s for rank in ranks) / case.run.steady_s
         )  # any one rank's wait holds all up
-        if waited < (1 - (case.run.gpu_busy or 0)) / 4:
+        idle_share = 1 - (case.run.gpu_busy or 0)
+        if waited >= idle_share / 4:
+            return None
+        if median(rank.peer_wait_s for rank in ranks) / case.run.steady_s > idle_share / 2:
             return "network", "the ranks hardly wait for input: the time goes to the gradients' allreduce"
-        return None
+        return (
+            "client",
+            "the ranks hardly wait for input or for each other: the time goes to the host between steps",
+        )
     idle = case.tried.get("no_reads")
     if not idle or idle.gpu_busy is None or idle.gpu_busy >= threshold or case.is_enough(idle):
         return None
@@ -107,6 +113,9 @@ def _between_ranks(case: _Case) -> Finding | None:
 def _decoding_in_training(case: _Case) -> Finding | None:
     waited_s = sum(rank.input_wait_s for rank in case.run.ranks)
     for_reader_s = sum(rank.reader_wait_s for rank in case.run.ranks)
+    copying_s = sum(rank.copy_wait_s for rank in case.run.ranks)
+    if copying_s > waited_s / 2:
+        return "client", f"{copying_s / waited_s:.0%} of the wait for input was for copies to the device"
     if case.settings.mode == "train" and for_reader_s < waited_s / 2:
         return (
             "decode",

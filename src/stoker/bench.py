@@ -9,22 +9,24 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from stoker.cluster import darshan, signals
+from stoker.cluster import darshan
 from stoker.cluster.allocation import Allocation
 from stoker.cluster.caps import capped
-from stoker.cluster.launch import Launch, run_ranks
+from stoker.cluster.launch import Launch
 from stoker.cluster.nodes import Nodes
+from stoker.cluster.supervisor import Errand, Supervisor
 from stoker.data.cache import Caches
 from stoker.data.source import Place
 from stoker.errors import Cancelled, StokerError
 from stoker.journal import Journal
 from stoker.measurement import Experiment, Measurement
-from stoker.ranks.plan import Plan
+from stoker.ranks.plan import DeviceChoice, Plan
 from stoker.record import DarshanFacts, Dataset, Settings
 from stoker.site import Site
+from stoker.storage.counting import EpochCounters
 from stoker.workload import Workload
 
-MIN_SILENCE_S = 120  # TensorFlow can take this long to start
+MIN_SILENCE_S = 120
 EXPERIMENTS_SILENCE_S = 45
 
 _launches = itertools.count()
@@ -45,28 +47,30 @@ class Bench:
     listing_file: Path
     caches: Caches
     writes: Place | None = None
+    device: DeviceChoice = "auto"
+    counters: EpochCounters | None = None
     rank_environment: dict[str, str] = field(default_factory=dict)
 
     def measure(self) -> Measurement:
         """The journal keeps the finished epochs even if the ranks then fail."""
-        plan = self._plan()
-        try:
-            self._launch("measure", plan, max(MIN_SILENCE_S, 3 * self.settings.read_timeout_s))
-        finally:
-            if plan.result_file.exists():
-                measurement = Measurement.model_validate_json(plan.result_file.read_text())
-                versions = {**self.journal.record.versions, **measurement.versions}
-                self.journal.update(measurement=measurement, versions=versions)
+
+        def keep(result: str) -> None:
+            measurement = Measurement.model_validate_json(result)
+            versions = {**self.journal.record.versions, **measurement.versions}
+            self.journal.update(measurement=measurement, versions=versions)
+
+        self._launch("measure", self._plan(), max(MIN_SILENCE_S, 3 * self.settings.read_timeout_s), keep=keep)
         if not self.nodes.dry_run and not self.journal.record.measurement.samples:
             raise StokerError(f"{self.dataset.source} holds no samples: every shard is empty")
         return self.journal.record.measurement
 
     def measure_under_darshan(self) -> Measurement:
         library, journal = darshan.find_library(self.site), self.journal
-        if not library or self.data.scheme:
-            note = (
-                f"cannot see {self.data.scheme}:// reads" if library else "is not installed, or is turned off"
-            )
+        note = "is not installed, or is turned off"
+        if library:
+            unseen = self.data.scheme and f"cannot see {self.data.scheme}:// reads"
+            note = unseen or darshan.mismatch(library, self.site) or ""
+        if note or not library:
             journal.update(darshan=DarshanFacts(note=f"Darshan {note}, so this run has no Darshan log"))
             return self.measure()
         folder, live_folder = (
@@ -96,27 +100,30 @@ class Bench:
             }
         )
         try:
-            self._launch("experiments", plan, EXPERIMENTS_SILENCE_S)
+            result = self._launch("experiments", plan, EXPERIMENTS_SILENCE_S)
         except Cancelled:
             raise
-        except StokerError as error:
+        except (StokerError, OSError) as error:
             self.journal.note(f"the follow-up experiments failed: {error}")
             return []
-        return TypeAdapter(list[Experiment]).validate_json(plan.result_file.read_text())
+        return TypeAdapter(list[Experiment]).validate_json(result)
 
     def run_task(self, task: str, extended: Callable[[Plan], Plan], silence_s: float, gpus: bool) -> str:
         """Runs another module of `stoker.ranks` on the data, and returns the result that it wrote."""
-        plan = extended(self._plan())
-        self._launch(task, plan, silence_s, gpus)
-        return plan.result_file.read_text()
+        return self._launch(task, extended(self._plan()), silence_s, gpus)
 
     def _drop_caches(self) -> None:
         nodes = self.nodes.within(self.settings.read_timeout_s)
-        with signals.shielded():  # or the early signal would lose the results
-            for command in self.caches.node_commands:
-                nodes.run(command)
-            if self.caches.server_command:
-                nodes.run_here(self.caches.server_command)
+        for command in self.caches.node_commands:
+            nodes.run(command)
+        if self.caches.server_command:
+            nodes.run_here(self.caches.server_command)
+
+    def _errands(self) -> dict[Errand, Callable[[], None]]:
+        errands: dict[Errand, Callable[[], None]] = {"drop caches": self._drop_caches}
+        if self.counters:
+            errands |= {"start counting": self.counters.start, "stop counting": self.counters.stop}
+        return errands
 
     def _sample_bytes(self, measured: Measurement) -> float:
         whole = [epoch for epoch in measured.epochs if epoch.complete] or measured.epochs
@@ -132,7 +139,8 @@ class Bench:
             caches=self.caches,
             dataset_bytes=self.dataset.bytes,
             client_memory=sum(node.memory_bytes for node in self.journal.record.nodes),
-            pretend_gpus=self.site.gpus.pretend,
+            device=self.device,
+            count_epochs=bool(self.counters),
             writes=self.writes,
             listing_file=self.listing_file,
             result_file=work / f"result-{next(_launches)}.json",
@@ -140,16 +148,24 @@ class Bench:
             launched_at=time.time(),
         )
 
-    def _launch(self, task: str, plan: Plan, silence_s: float, gpus: bool = False) -> None:
+    def _launch(
+        self,
+        task: str,
+        plan: Plan,
+        silence_s: float,
+        gpus: bool = False,
+        keep: Callable[[str], None] = lambda _: None,
+    ) -> str:
+        """Returns the ranks' result. `keep` is given their last one even if they then fail."""
         plan_file = plan.result_file.with_suffix(".plan")
-        through_srun = bool(self.allocation.job_id) and self.site.launcher.kind == "srun"
         places = [place.url for place in (self.data, self.writes) if place and not place.scheme]
         traced = [self.rank_environment[name] for name in darshan.PATHS if self.rank_environment]
-        with capped(self.nodes, self.settings, self.data.url, through_srun) as caps:
+        with capped(self.nodes, self.site, self.settings, self.data.url) as caps:
             launch = Launch(
                 site=self.site,
                 allocation=self.allocation,
-                arguments=[task, str(plan_file)],
+                task=task,
+                plan_file=str(plan_file),
                 rank_environment=self.rank_environment,
                 wrapper=caps.wrapper,
                 srun_options=caps.srun_options,
@@ -162,7 +178,17 @@ class Bench:
                 gpus=gpus or self.settings.mode == "train",
             )
             self.nodes.first.show(launch.command())
-            if not self.nodes.dry_run:
-                plan_file.write_text(plan.model_dump_json())
-                stop_file = plan.stop_file if task == "measure" else None
-                run_ranks(launch, self.journal.folder / "ranks.log", silence_s, stop_file, self._drop_caches)
+            if self.nodes.dry_run:
+                return ""
+            plan_file.write_text(plan.model_dump_json())
+            stop_file = plan.stop_file if task == "measure" else None
+            ranks = Supervisor(
+                launch, self.journal.folder / "ranks.log", silence_s, stop_file, self._errands()
+            )
+            try:
+                ranks.run()
+            finally:
+                result = ranks.result or (plan.result_file.read_text() if plan.result_file.exists() else "")
+                if result:
+                    keep(result)
+            return result

@@ -1,18 +1,20 @@
 """A measurement's steps, in order."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from stoker.bench import Bench
-from stoker.cluster import host, signals
+from stoker.cluster import caps, host, signals
 from stoker.cluster.allocation import Allocation
 from stoker.cluster.nodes import Nodes, connect
 from stoker.data import listing, retry, staging
 from stoker.data.cache import Caches
 from stoker.data.source import Place
 from stoker.data.survey import survey
+from stoker.errors import Cancelled, SetupError, StokerError
 from stoker.journal import Journal, open_journal
 from stoker.measurement import Measurement
 from stoker.ranks.plan import INGEST_BYTES_A_NODE
@@ -20,6 +22,7 @@ from stoker.record import Dataset, Settings
 from stoker.request import Request
 from stoker.site import Site
 from stoker.storage.base import Storage
+from stoker.storage.counting import EpochCounters
 
 MAX_BUFFERED_SHARE = 0.02  # of a rank's samples: a full shuffle buffer is prefetch that the clock never saw
 
@@ -55,26 +58,59 @@ def starved(measured: Measurement, settings: Settings) -> bool:
 
 @contextmanager
 def on_nodes(
-    journal: Journal, allocation: Allocation, dry_run: bool = False
+    journal: Journal, site: Site, allocation: Allocation, dry_run: bool = False
 ) -> Iterator[tuple[Nodes, ExitStack]]:
-    """The nodes, and a stack whose contents come down however the job ends."""
-    with connect(allocation, dry_run) as nodes, ExitStack() as timing, ExitStack() as stack:
-        journal.update(nodes=list(nodes.call(host.describe, journal.work).values()))
-        try:
+    """The nodes, and a stack whose contents come down however the job ends.
+
+    Before anything comes down, the record holds the error and what is up, in case the job is killed meanwhile.
+    """
+    if allocation.other_components:
+        journal.note("this is a heterogeneous job, and Stoker uses only the nodes of its first component")
+    with connect(allocation, dry_run, site.timeouts) as nodes, ExitStack() as last, ExitStack() as stack:
+
+        def note_leftovers() -> None:
+            journal.update(left=nodes.leftovers())
+
+        def begin_taking_down() -> None:
+            last.enter_context(journal.stage("taking down"))
+            note_leftovers()
+
+        last.callback(note_leftovers)
+        nodes.on_failure.append(lambda error: journal.fail(error, left=nodes.leftovers()))
+        with nodes.undoing(begin_taking_down):
+            journal.update(nodes=list(nodes.call(host.describe, journal.work).values()))
             yield nodes, stack
-        finally:
-            timing.enter_context(journal.stage("taking down"))
+    if left := journal.record.left:  # a node's own clean-up, after a signal, raises no error here
+        raise StokerError("\n".join(each.describe() for each in left))
 
 
 def bring_up(journal: Journal, nodes: Nodes, stack: ExitStack, storage: Storage, name: str | None) -> Place:
     stated = {"name": name, "kind": storage.kind, "stand_in": storage.stand_in}
     journal.update(storage=journal.record.storage.model_copy(update=stated))
     with journal.stage("bringing up the storage"):
-        return stack.enter_context(storage.up(nodes))
+        root = stack.enter_context(storage.up(nodes))
+
+    def name_the_fault(error: BaseException) -> None:
+        if isinstance(error, StokerError) and not isinstance(error, Cancelled | SetupError):
+            with suppress(StokerError):
+                if fault := storage.fault(nodes, root, str(error)):
+                    error.args = (f"{fault}\n{error}",)
+                    journal.fail(error)
+
+    nodes.on_failure.append(name_the_fault)
+    stack.callback(nodes.on_failure.remove, name_the_fault)
+    stack.enter_context(nodes.undoing(lambda: None))  # for an error in the clean-up of what is on the storage
+    return root
 
 
-def describe(journal: Journal, nodes: Nodes, storage: Storage, place: Place) -> None:
-    facts = storage.describe(nodes, place).model_copy(update={"name": journal.record.storage.name})
+def describe(
+    journal: Journal, nodes: Nodes, storage: Storage, place: Place, counted: EpochCounters | None = None
+) -> None:
+    facts = storage.describe(nodes, place)
+    counters = facts.counters | {
+        name: f"{total:,}" for name, total in (counted.totals if counted else {}).items()
+    }
+    facts = facts.model_copy(update={"name": journal.record.storage.name, "counters": counters})
     of_staging = journal.record.staging.retries if journal.record.staging else 0
     journal.update(storage=facts, other_retries=sum(nodes.call(retry.all_retries).values()) - of_staging)
 
@@ -82,14 +118,14 @@ def describe(journal: Journal, nodes: Nodes, storage: Storage, place: Place) -> 
 def caches_of(storage: Storage, nodes: Nodes, site: Site) -> Caches:
     caches = storage.caches(nodes)
     commands = [*caches.node_commands, *filter(None, [site.drop_caches])]
-    return caches.model_copy(update={"node_commands": commands})
+    return caches.model_copy(update={"node_commands": commands, "why_warm": storage.why_warm(site)})
 
 
 @contextmanager
 def prepared(request: Request, journal: Journal, dry_run: bool = False) -> Iterator[Bench]:
     """List the data, bring up the storage, and stage the data onto it unless it is there."""
     storage, listing_file = request.storage, journal.work / "files.json"
-    with on_nodes(journal, request.allocation, dry_run) as (nodes, stack):
+    with on_nodes(journal, request.site, request.allocation, dry_run) as (nodes, stack):
         name, timeout_s = request.options.storage, request.settings.read_timeout_s
         root = bring_up(journal, nodes, stack, storage, name) if storage.hides(request.data) else None
         with journal.stage("listing the dataset"):
@@ -104,6 +140,7 @@ def prepared(request: Request, journal: Journal, dry_run: bool = False) -> Itera
             origin=listed, listing_file=listing_file, bytes=dataset.bytes, timeout_s=timeout_s
         )
         data = storage.holding(root, request.data)
+        caps.check(nodes, request.site, request.settings, (data or root).url)
         if not data:
             with journal.stage("staging"):
                 data, staged = stack.enter_context(storage.staged(nodes, root, cargo))
@@ -118,6 +155,10 @@ def prepared(request: Request, journal: Journal, dry_run: bool = False) -> Itera
         journal.update(settings=settings)
         describe(journal, nodes, storage, data)
         caches = caches_of(storage, nodes, request.site)
+        for remark in storage.remarks(nodes, journal.record.storage, settings):
+            journal.note(remark)
+        read_counters = partial(storage.counters, nodes, data)
+        counted = EpochCounters(read_counters) if read_counters() else None
         if caches.preloaded:
             with journal.stage("preloading"):
                 staging.preload(nodes, cargo, data)
@@ -136,8 +177,10 @@ def prepared(request: Request, journal: Journal, dry_run: bool = False) -> Itera
             listing_file=listing_file,
             caches=caches,
             writes=_place_for_writes(nodes, stack, storage, root, settings),
+            device=request.device,
+            counters=counted,
         )
-        describe(journal, nodes, storage, data)
+        describe(journal, nodes, storage, data, counted)
 
 
 def _fitted(request: Request, data: Place, dataset: Dataset) -> Settings:

@@ -3,25 +3,33 @@
 import os
 import platform
 import secrets
+import shutil
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from stoker.cluster import signals
 from stoker.cluster.allocation import Allocation
-from stoker.errors import Cancelled, SetupError
+from stoker.data import crew
+from stoker.errors import Cancelled, SetupError, StokerError
 from stoker.log import never_silent, say
-from stoker.record import FILE_NAME, Record, save_record
+from stoker.record import FILE_NAME, UNFINISHED, Record
+from stoker.record_file import RecordFile
 from stoker.site import Site, expand
 
-UNFINISHED = "the job is still running, or was killed before it could say how it ended"
+WORK_REMOVAL_S = 20
 OWN_FILES = (FILE_NAME, "report.html", "ranks.log", "darshan")
+
+moved_records: dict[
+    Path, Path
+] = {}  # for a run whose own folder could not take its record, the folder that did
 
 
 def run_folder(site: Site, out: str | Path | None, label: str) -> Path:
@@ -37,16 +45,33 @@ def run_folder(site: Site, out: str | Path | None, label: str) -> Path:
 class Journal:
     """In a dry run it writes and says nothing."""
 
-    def __init__(self, folder: Path, work: Path, record: Record, dry_run: bool) -> None:
+    def __init__(self, folder: Path, work: Path, record: Record, file: RecordFile | None) -> None:
         self.folder = folder
         self.work = work  # for files that the nodes need during the job; removed afterwards
         self.record = record
-        self._dry_run = dry_run
+        self._file = file
 
     def update(self, **fields: Any) -> None:
         self.record = self.record.model_copy(update=fields)
-        if not self._dry_run:
-            save_record(self.record, self.folder)
+        if not self._file:
+            return
+        self._file.save(self.record)
+        if self._file.folder != self.folder:
+            moved_records[self.folder] = self._file.folder
+            self.note(f"the record is in {self._file.folder}, since {self.folder} could not take it")
+        if self._file.trouble:
+            self.note(
+                f"the results could not be written as usual ({self._file.trouble}), so logs may be cut short"
+            )
+
+    def fail(self, error: BaseException, **fields: Any) -> None:
+        """Writes the error to the record, with what was left behind."""
+        text = "\n".join([str(error) or repr(error), *getattr(error, "__notes__", [])])
+        for left in self.record.left:
+            if left.reason and left.command not in text:
+                text += f"\n{left.describe()}"
+        status = "cancelled" if isinstance(error, Cancelled) else "failed"
+        self.update(status=status, error=text.encode(errors="replace").decode(), **fields)
 
     def note(self, text: str) -> None:
         if text not in self.record.notes:
@@ -56,7 +81,7 @@ class Journal:
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         """Stages of the same name add up."""
-        if not self._dry_run and name not in self.record.stages:
+        if self._file and name not in self.record.stages:
             say(name)
         start = time.monotonic()
         try:
@@ -93,23 +118,36 @@ def open_journal(
     )
     os.environ.update(site.environment)
     if dry_run:
-        yield Journal(folder, folder / ".work", record, dry_run)
+        yield Journal(folder, folder / ".work", record, None)
         return
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        work = tempfile.TemporaryDirectory(prefix=".work-", dir=folder, ignore_cleanup_errors=True)
-    except OSError as error:
-        raise SetupError(f"cannot write results to {folder}: {error.strerror}") from None
-    with signals.caught(), work:
-        journal = Journal(folder, Path(work.name), record, dry_run)
-        journal.update()
+    with signals.caught():
+        journal, file = _begin(folder, record)
         try:
             yield journal
         except BaseException as error:
-            text = "\n".join([str(error) or repr(error), *getattr(error, "__notes__", [])])
-            status = "cancelled" if isinstance(error, Cancelled) else "failed"
-            journal.update(
-                status=status, error=text.encode(errors="replace").decode(), finished=datetime.now(UTC)
-            )
+            journal.fail(error, finished=datetime.now(UTC))
             raise
-        journal.update(status="ok", error=None, finished=datetime.now(UTC))
+        else:
+            journal.update(status="ok", error=None, finished=datetime.now(UTC))
+        finally:
+            with suppress(StokerError):
+                crew.within(
+                    WORK_REMOVAL_S, "tidying", partial(shutil.rmtree, journal.work, ignore_errors=True)
+                )
+    if file.folder != folder:
+        raise StokerError(
+            f"{folder} could not take the record ({file.trouble}). It is whole, in {file.folder}"
+        )
+
+
+def _begin(folder: Path, record: Record) -> tuple[Journal, RecordFile]:
+    work = None
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        work = Path(tempfile.mkdtemp(prefix=".work-", dir=folder))
+        file = RecordFile(folder, work, record)
+    except OSError as error:
+        if work:
+            work.rmdir()
+        raise SetupError(f"cannot write results to {folder}: {error.strerror}") from None
+    return Journal(folder, work, record, file), file

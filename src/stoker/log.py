@@ -1,10 +1,12 @@
 """Progress for people. It goes to standard error, which leaves standard output to results."""
 
+import os
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 PROGRESS_EVERY_S = 15
 MAX_SILENCE_S = 20
@@ -12,10 +14,19 @@ MAX_SILENCE_S = 20
 _said_at = 0.0
 
 
+def write_line(text: str, stream: TextIO) -> None:
+    """A closed terminal, a broken pipe or a full disk must not change how a job ends."""
+    try:
+        print(text, file=stream, flush=True)
+    except OSError:
+        with open(os.devnull, "w") as nowhere:  # or Python's last flush would fail, and set the exit status
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
 def say(text: str) -> None:
     global _said_at
     _said_at = time.monotonic()
-    print(f"[{time.strftime('%H:%M:%S')}] {text}", file=sys.stderr, flush=True)
+    write_line(f"[{time.strftime('%H:%M:%S')}] {text}", sys.stderr)
 
 
 @contextmanager

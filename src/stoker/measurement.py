@@ -45,6 +45,7 @@ class Rank(Frozen):
     input_wait_s: float
     peer_wait_s: float
     reader_wait_s: float = 0  # the share of the input wait that the reader caused, as against decoding
+    copy_wait_s: float = 0  # the share of the input wait that copies to the device caused
     read_s: float = 0  # summed over its threads
     cpu_s: float = 0
     peak_memory_bytes: int = 0

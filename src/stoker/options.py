@@ -8,7 +8,7 @@ from pydantic import Field
 from stoker.errors import SetupError
 from stoker.record import Settings, load_record
 from stoker.schema import Config, Count, Rate, Seconds, Size, Whole
-from stoker.site import Site
+from stoker.site import Device, Site
 from stoker.workload import Workload
 
 DEFAULT_GPU = "h100"
@@ -22,6 +22,7 @@ class Options(Config):
     workload: str = "resnet50"
     data: str | None = None
     mode: Literal["train", "emulate"] = "emulate"
+    device: Device | None = None
     ranks: Annotated[Count, Field(le=65536)] | None = None
     epochs: Count = 1
     duration: Annotated[Seconds, Field(gt=0)] | None = None

@@ -17,6 +17,7 @@ from stoker.workload import Format
 FORMAT = 1
 FILE_NAME = "record.json"
 MAX_RECORD_BYTES = 64 << 20
+UNFINISHED = "the job is still running, or was killed before it could say how it ended"
 
 Limit = Literal[
     "none",
@@ -120,6 +121,20 @@ class DarshanFacts(Frozen):
     note: str | None = None  # why there is no log, or why it cannot be whole
 
 
+class Leftover(Frozen):
+    """Something that the job made and has not removed."""
+
+    what: str
+    nodes: list[str]  # on which to run the command
+    command: str  # that removes it
+    reason: str | None = None  # None if its removal has not been tried, or has not ended
+
+    def describe(self) -> str:
+        nodes = ", ".join(self.nodes[:8]) + (f" and {len(self.nodes) - 8:,} more" if self.nodes[8:] else "")
+        state = f"left {self.what} in place: {self.reason}" if self.reason else f"{self.what} may be left"
+        return f"on {nodes}: {state}. To remove it: {self.command}"
+
+
 class Verdict(Frozen):
     limit: Limit
     evidence: list[str] = []
@@ -190,6 +205,7 @@ class Record(Frozen):
     probe: ProbeResult | None = None
     validation: Validation | None = None
     notes: list[str] = []
+    left: list[Leftover] = []
 
     @property
     def retries(self) -> int:

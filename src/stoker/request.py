@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from stoker.cluster import allocation, darshan
+from stoker.cluster import allocation, darshan, slurm
 from stoker.cluster.allocation import Allocation
 from stoker.cluster.launch import check_launcher
 from stoker.data.source import FILE_READ_BYTES, URL_READ_BYTES, Place
 from stoker.errors import SetupError
 from stoker.options import Options, settings_for
+from stoker.ranks.plan import DeviceChoice
 from stoker.record import Settings
 from stoker.site import Site
 from stoker.storage import find_data, load_checked_site, storage_named
@@ -25,6 +26,7 @@ class Request:
     allocation: Allocation
     storage: Storage
     data: Place
+    device: DeviceChoice
 
     @property
     def label(self) -> str:
@@ -56,4 +58,21 @@ def check_request(options: Options) -> Request:
     darshan.find_library(site)
     storage = storage or InPlace(kind=data.scheme or "folder", place=data)
     storage.check_before_job()
-    return Request(options, site, workload, settings, granted, storage, data)
+    if options.read_cap and not storage.on_node_disk:
+        raise SetupError(
+            f"--read-cap limits the ranks' reads from a disk of their own node, and a storage of kind {storage.kind} "
+            "is read through servers, which it cannot limit"
+        )
+    return Request(options, site, workload, settings, granted, storage, data, _device(options, site, granted))
+
+
+def _device(options: Options, site: Site, granted: Allocation) -> DeviceChoice:
+    device = "cpu" if site.gpus.pretend and not options.device else options.device or site.gpus.device
+    if (
+        device == "auto"
+        and options.mode == "train"
+        and granted.job_id
+        and not slurm.asked_for_gpus(granted.job_id)
+    ):
+        return "gpu if usable"
+    return device

@@ -8,9 +8,10 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from stoker.errors import SetupError
-from stoker.schema import Command, Config, Count, Rate, Size, choices, read_yaml, validate
+from stoker.schema import Command, Config, Count, Rate, Seconds, Size, choices, read_yaml, validate
 
 Price = Annotated[float, Field(ge=0)]
+Device = Literal["auto", "gpu", "cpu"]
 
 
 class Slurm(Config):
@@ -22,6 +23,9 @@ class Slurm(Config):
     qos: str | None = None
     reservation: str | None = None
     gres: str | None = None
+    mem: Annotated[str, Field(pattern=r"^\d+[KMGT]?$")] | None = (
+        None  # of each node, as sbatch --mem takes it
+    )
 
 
 class Launcher(Config):
@@ -31,10 +35,22 @@ class Launcher(Config):
     options: Command = []
 
 
+class Timeouts(Config):
+    start: Annotated[Seconds, Field(gt=0)] | None = None  # by default it grows with the job
+    framework_start: Annotated[Seconds, Field(gt=0)] = 3600
+    silent_node: Annotated[Seconds, Field(ge=5)] = 30
+    clean_up: Annotated[Seconds, Field(gt=0)] = 60
+
+    def start_s(self, nodes: int, ranks: int = 0) -> float:
+        """Returns how long Slurm's prolog, the launch of a step and MPI's start may take."""
+        return self.start or 600 + nodes + ranks // 10
+
+
 class Gpus(Config):
     model: str | None = None
     per_node: Count = 8
     pretend: bool = False
+    device: Device = "auto"
     price_per_hour: Price | None = None
 
 
@@ -83,6 +99,7 @@ class Site(Config):
     slurm: Slurm = Slurm()
     environment: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = {}
     launcher: Launcher = Launcher()
+    timeouts: Timeouts = Timeouts()
     container: Container | None = None
     gpus: Gpus = Gpus()
     node_network: Rate | None = None

@@ -12,7 +12,7 @@ from pydantic import AwareDatetime, ValidationError
 
 from stoker.errors import SetupError
 from stoker.measurement import CacheState
-from stoker.record import FILE_NAME, MAX_RECORD_BYTES, Dataset, Settings, StorageFacts
+from stoker.record import FILE_NAME, MAX_RECORD_BYTES, UNFINISHED, Dataset, Settings, StorageFacts
 from stoker.schema import Frozen
 from stoker_analysis.conditions import describe_settings, storage_name
 from stoker_analysis.inputs import contents, load_sound_record
@@ -106,7 +106,7 @@ def _entry(folder: str, run: _Outline) -> Entry:
     seconds, samples = sum(epoch.seconds for epoch in epochs), sum(epoch.samples for epoch in epochs)
     problem = None
     if not run.finished:
-        problem = "never finished"
+        problem = "never finished" + ("" if run.error in (None, UNFINISHED) else f": {run.error}")
     elif run.status != "ok":
         problem = ("failed" if run.status == "failed" else "was cancelled") + (
             f": {run.error}" if run.error else ""

@@ -159,6 +159,11 @@ def writes_section(record: Record) -> Section:
     return Section("Writes during training", [*text, table] if text else [], text)
 
 
+def leftovers_section(record: Record) -> Section:
+    blocks = [Bullets([left.describe() for left in record.left])] if record.left else []
+    return Section("Left behind", blocks, blocks)
+
+
 def notes_section(record: Record) -> Section:
     blocks = [Bullets(record.notes)] if record.notes else []
     return Section("Notes", [*blocks, *([Code(record.error)] if record.error else [])], blocks)

@@ -1,7 +1,7 @@
 """A record's answer in a sentence, and everything that qualifies it."""
 
 from stoker.measurement import Epoch
-from stoker.record import Record, Verdict
+from stoker.record import UNFINISHED, Record, Verdict
 from stoker.units import format_number, format_rate
 from stoker_analysis.conditions import storage_name
 from stoker_analysis.report.blocks import Tone
@@ -31,6 +31,9 @@ def cached_epochs(record: Record) -> list[Epoch]:
 def trouble(record: Record) -> str | None:
     """Why the record is not that of a finished measurement."""
     error = f": {shorten(record.error.strip(), 600).rstrip('.')}." if record.error else "."
+    if record.finished is None and record.error not in (None, UNFINISHED):
+        ending = "failed" if record.status == "failed" else "was cancelled"
+        return f"This {record.kind} {ending}{error} It is still cleaning up, or was killed before it had."
     if record.finished is None:
         return f"This {record.kind} has not finished: it is still running, or was killed."
     if record.status == "ok":

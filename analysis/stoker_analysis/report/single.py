@@ -47,7 +47,13 @@ def record_page(record: Record, darshan: Summary | None) -> Page:
         figures = validation.validation_figures(record.validation)
         lead = validation.validation_sections(record, record.validation)
         measured = [Section(f"{each.title} (at the edge)", each.blocks) for each in measured]
-    sections = [*lead, *measured, context.notes_section(record), context.setup_section(record)]
+    sections = [
+        context.leftovers_section(record),
+        *lead,
+        *measured,
+        context.notes_section(record),
+        context.setup_section(record),
+    ]
     return Page(headline.title(record), answer, sections, caveats, tone, figures)
 
 

@@ -8,6 +8,7 @@ import typer
 
 from stoker.cli import check, data, plan, probe, report, run, schema, setup, sweep, validate
 from stoker.errors import StokerError
+from stoker.log import write_line
 
 app = typer.Typer(
     help="Will this storage keep my GPUs fed, up to how many, and if not, why?",
@@ -43,5 +44,5 @@ def main() -> None:
     try:
         app(prog_name="stoker")
     except (StokerError, OSError) as error:
-        print(f"stoker: {error}", file=sys.stderr)
+        write_line(f"stoker: {error}", sys.stderr)
         sys.exit(error.exit_status if isinstance(error, StokerError) else 1)

@@ -18,6 +18,9 @@ def run(
     mode: Annotated[
         Text, flag("emulate|train", "Wait in place of each step (default), or really train.")
     ] = None,
+    device: Annotated[
+        Text, flag("auto|gpu|cpu", "What --mode train runs on. Default: the GPUs that Slurm granted, if any.")
+    ] = None,
     ranks: Annotated[Text, flag("N", "Ranks, one for each GPU. Default: Slurm's tasks, or 1.")] = None,
     epochs: Annotated[Text, flag("N", "Default: 1.")] = None,
     duration: Annotated[Text, flag("TIME", "End cleanly after this much measured time.")] = None,

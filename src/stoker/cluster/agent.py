@@ -4,28 +4,27 @@ After scancel no new step can start, so clean-up must already be on the node. A 
 that stays open. Requests arrive as JSON lines on standard input, which srun copies to every node.
 """
 
-import importlib
 import json
 import os
 import queue
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from pydantic import validate_call
 from pydantic_core import to_jsonable_python
 
-from stoker.cluster import signals
+from stoker.cluster import cleanup, signals
 from stoker.errors import StokerError
 
 PREFIX = "stoker-agent"
 LINE_CHARS = 900  # srun may interleave lines of over 1,024 bytes from different nodes
 WORK_GRACE_S = 3
-RELEASE_GRACE_S = 20
+HEARTBEAT_S = 2
 
 _output = threading.Lock()
 _held: dict[int, ExitStack] = {}
@@ -72,9 +71,7 @@ def _handle(request: dict[str, Any]) -> object:
     if "release" in request:
         _release(request["release"])
         return None
-    module, name = request["function"]
-    function = validate_call(getattr(importlib.import_module(module), name))
-    result = function(*request["args"], **request["kwargs"])
+    result = cleanup.Call(**request["call"]).make()
     if not request["hold"]:
         return result
     _held[request["id"]] = ExitStack()
@@ -84,9 +81,18 @@ def _handle(request: dict[str, Any]) -> object:
 def _listen(requests: "queue.SimpleQueue[dict[str, Any] | None]") -> None:
     for line in sys.stdin:
         request = json.loads(line)
-        if index() in request["nodes"]:
+        if "hurry" in request:
+            cleanup.settings.hurried = True
+        elif index() in request["nodes"]:
             requests.put(request)
     requests.put(None)
+
+
+def _beat() -> None:
+    """Shows the driver that this node is alive."""
+    while True:
+        _send()
+        time.sleep(HEARTBEAT_S)
 
 
 def _wind_down(worker: threading.Thread) -> None:
@@ -96,11 +102,13 @@ def _wind_down(worker: threading.Thread) -> None:
             worker.join(WORK_GRACE_S)
 
 
-def main() -> None:
+def main(clean_up_limit_s: float) -> None:
+    cleanup.settings.limit_s, cleanup.settings.report = clean_up_limit_s, _send
     requests: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=[requests], daemon=True).start()
     worker, releasing = threading.Thread(), False
     with signals.caught():
+        threading.Thread(target=_listen, args=[requests], daemon=True).start()
+        threading.Thread(target=_beat, daemon=True).start()
         while not signals.received():
             try:
                 request = requests.get(timeout=signals.POLL_S)
@@ -115,9 +123,12 @@ def main() -> None:
             )
             worker.start()
             releasing = "release" in request
+        cleanup.settings.hurried = True
+        cause = next((number.name for number in signals.received()), "its input was closed")
         if releasing:
-            worker.join(RELEASE_GRACE_S)
+            worker.join()  # each of its steps has a limit
         _wind_down(worker)
         for request_id in sorted(_held, reverse=True):
             _reply(None, partial(_release, request_id))
+        _send(leaving=cause)
         os._exit(0)  # threads may be stuck in the kernel

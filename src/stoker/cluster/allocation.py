@@ -1,8 +1,10 @@
 """What Slurm granted, or this machine alone."""
 
+import itertools
 import os
 import re
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stoker.cluster import commands
@@ -10,7 +12,7 @@ from stoker.cluster import commands
 # srun would read these as options, and they describe the job, not each of our steps.
 _INHERITED = re.compile(
     r"SLURM_(NTASKS.*|NPROCS|NNODES|CPUS_PER_TASK|TRES_PER_TASK|DISTRIBUTION|CPU_BIND.*|HINT|EXPORT_ENV)"
-    r"|SRUN_CPUS_PER_TASK"
+    r"|SLURM_(HOSTFILE|ARBITRARY_NODELIST)|SRUN_CPUS_PER_TASK"
 )
 
 
@@ -20,6 +22,7 @@ class Allocation:
     hosts: list[str]
     cpus: list[int]  # on each host
     tasks: list[int]  # on each host
+    other_components: int = 0  # of a heterogeneous job; the hosts are those of its first
 
     @property
     def ranks(self) -> int:
@@ -37,6 +40,16 @@ def expand_counts(text: str) -> list[int]:
     return [int(count) for count, times in parts for _ in range(int(times or 1))]
 
 
+def compress_counts(counts: Sequence[int]) -> str:
+    return ",".join(f"{count}(x{len(list(same))})" for count, same in itertools.groupby(counts))
+
+
+def expand_ranges(text: str) -> list[int]:
+    """'0-2,8' is [0, 1, 2, 8]."""
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return [number for first, last in ranges for number in range(int(first), int(last or first) + 1)]
+
+
 def current(ranks: int | None = None) -> Allocation:
     if "SLURM_JOB_NODELIST" in os.environ:
         allocation = Allocation(
@@ -44,6 +57,7 @@ def current(ranks: int | None = None) -> Allocation:
             hosts=commands.run(["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]]).split(),
             cpus=expand_counts(os.environ["SLURM_JOB_CPUS_PER_NODE"]),
             tasks=expand_counts(os.environ["SLURM_TASKS_PER_NODE"]),
+            other_components=int(os.environ.get("SLURM_HET_SIZE", 1)) - 1,
         )
     else:
         allocation = Allocation(None, [socket.gethostname()], [len(os.sched_getaffinity(0))], [1])

@@ -7,10 +7,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stoker.cluster import host
+from stoker.cluster import cleanup, host
+from stoker.cluster.launch import through_srun
 from stoker.cluster.nodes import Nodes
 from stoker.errors import SetupError
 from stoker.record import Settings
+from stoker.site import Site
 
 # Joins the cgroups named before "--", then becomes the rank.
 _JOIN = 'while [ "$1" != -- ]; do echo $$ >"$1/cgroup.procs" || exit; shift; done; shift; exec "$@"'
@@ -58,9 +60,22 @@ def limit_files(memory_bytes: int | None, read_cap: str | None, version_2: bool)
 def _remove(group: Path) -> None:
     for _ in range(50):  # killed ranks take a moment to leave
         with suppress(OSError):
-            return group.rmdir()
+            return group.rmdir() if group.exists() else None
         time.sleep(0.1)
     return group.rmdir()
+
+
+def _require_controller(parent: Path, name: str) -> None:
+    """In version 2 a group has only the controllers that its parent hands down."""
+    if name not in (parent / "cgroup.subtree_control").read_text().split():
+        remedy = (
+            f"Turn it on: echo +{name} >{parent}/cgroup.subtree_control, and likewise in each group above"
+        )
+        if "SLURM_JOB_ID" in os.environ and "job_" in str(parent):
+            remedy = f"Slurm 25.11 and later turn it on with EnableExtraControllers={name} in cgroup.conf"
+        raise SetupError(
+            f"the cap cannot be enforced: the cgroup {parent} has no {name} controller. {remedy}"
+        )
 
 
 @contextmanager
@@ -76,10 +91,13 @@ def _cgroups(
             own, version_2 = own_cgroup(controller)
             # In version 2 a group that holds processes can have no limited children, so ours goes beside it.
             group = (own.parent if version_2 and (own.parent / "cgroup.procs").exists() else own) / name
+            if version_2:
+                _require_controller(group.parent, controller.replace("blkio", "io"))
             try:
                 if str(group) not in groups:
                     group.mkdir()
-                    stack.callback(_remove, group)
+                    undo = cleanup.Call.of(_remove, group)
+                    stack.enter_context(cleanup.owned(f"the cgroup {group}", ["rmdir", str(group)], undo))
                     groups.append(str(group))
                 for file, value in limit_files(*limits, version_2).items():
                     with (group / file).open("r+") as setting:
@@ -93,10 +111,12 @@ def _cgroups(
 
 
 @contextmanager
-def capped(nodes: Nodes, settings: Settings, data_path: str, through_srun: bool) -> Iterator[Caps]:
+def capped(nodes: Nodes, site: Site, settings: Settings, data_path: str) -> Iterator[Caps]:
     """Both caps are for each node. Slurm enforces the one on memory where it starts the ranks."""
     memory_bytes, bytes_per_s = settings.memory_cap_bytes, settings.read_cap_bytes_per_s
-    options = [f"--mem={memory_bytes >> 20}M"] if memory_bytes and through_srun else []
+    options = (
+        [f"--mem={memory_bytes >> 20}M"] if memory_bytes and through_srun(site, nodes.allocation) else []
+    )
     if options:
         memory_bytes = None
     if not (memory_bytes or bytes_per_s):
@@ -106,6 +126,12 @@ def capped(nodes: Nodes, settings: Settings, data_path: str, through_srun: bool)
         if len(set(map(tuple, made.values()))) > 1:
             raise SetupError("the cap cannot be enforced: the nodes' cgroups are laid out differently")
         yield Caps(["sh", "-c", _JOIN, "-", *next(iter(made.values()), ["CGROUP"]), "--"], options)
+
+
+def check(nodes: Nodes, site: Site, settings: Settings, data_path: str) -> None:
+    """Sets the caps and lifts them again, so that one that cannot be enforced is refused before staging."""
+    with capped(nodes, site, settings, data_path):
+        pass
 
 
 def require_memory_cap(cap_bytes: int | None) -> None:

@@ -8,15 +8,28 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from stoker.cluster import signals
+from stoker.cluster import cleanup, signals
 from stoker.errors import SetupError, StokerError
 
 
 def require(program: str, remedy: str) -> None:
     if not shutil.which(program):
         raise SetupError(f"'{program}' is not on the path: {remedy}")
+
+
+@contextlib.contextmanager
+def nameless_files(contents: Iterable[Iterable[str]]) -> Iterator[list[str]]:
+    """Gives a path for each list of lines, for commands on this node. Not even SIGKILL leaves a file behind."""
+    with contextlib.ExitStack() as stack:
+        paths = []
+        for lines in contents:
+            file = stack.enter_context(tempfile.TemporaryFile("w", dir="/dev/shm"))
+            file.writelines(f"{line}\n" for line in lines)
+            file.flush()
+            paths.append(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+        yield paths
 
 
 def stop(process: "subprocess.Popen[bytes]", grace_s: float = 3) -> None:
@@ -47,6 +60,7 @@ def run(argv: Sequence[str], timeout_s: float = 60, env: Mapping[str, str] | Non
         try:
             while process.poll() is None and time.monotonic() < deadline:
                 signals.raise_if_cancelled()
+                cleanup.still_working()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(signals.POLL_S)
             status = process.returncode

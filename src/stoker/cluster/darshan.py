@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from stoker.cluster import cleanup, mpi
 from stoker.errors import SetupError
 from stoker.site import Site, expand
 
@@ -27,6 +28,18 @@ def find_library(site: Site) -> str | None:
     program = shutil.which("darshan-config")
     found = Path(program).resolve().parents[1].glob("lib*/libdarshan.so") if program else []
     return next(map(str, found), None)
+
+
+def mismatch(library: str, site: Site) -> str | None:
+    """Says why a library cannot trace these ranks. Built for another MPI, it would crash them as they start."""
+    symbols = Path(library).read_bytes()
+    if b"PMPI_Init" not in symbols:
+        return f"at {library} is built without MPI"
+    ranks_use = "Open MPI" if site.container else mpi.library_version()
+    if (b"ompi_mpi_" in symbols) == ranks_use.startswith("Open MPI"):
+        return None
+    built_for = "Open MPI" if b"ompi_mpi_" in symbols else "MPICH or one of its relatives"
+    return f"at {library} is built for {built_for}, and the ranks use {ranks_use} (set darshan.library to another)"
 
 
 def config(data_path: str, files_per_rank: int, dxt: bool) -> str:
@@ -56,15 +69,21 @@ def environment(library: str, log_folder: Path, live_folder: str) -> dict[str, s
     }
 
 
+def _keep_live_logs(live_folder: str, log_folder: Path) -> None:
+    for leftover in Path(live_folder).glob("*.darshan"):
+        cleanup.still_working()
+        try:
+            shutil.move(leftover, log_folder / leftover.name)
+        except OSError:  # another node has taken it, or the results disk is full
+            leftover.unlink(missing_ok=True)
+    with suppress(OSError):
+        os.rmdir(live_folder)
+
+
 @contextmanager
 def live_logs(live_folder: str, log_folder: Path) -> Iterator[None]:
     """A node-local folder for the logs of running ranks. What killed ranks leave there is kept with the run."""
     os.makedirs(live_folder, 0o700, exist_ok=True)  # nodes may share their temporary folder
-    try:
+    undo = cleanup.Call.of(_keep_live_logs, live_folder, log_folder)
+    with cleanup.owned(live_folder, ["rm", "-r", live_folder], undo):
         yield
-    finally:
-        for leftover in Path(live_folder).glob("*.darshan"):
-            with suppress(FileNotFoundError):
-                shutil.move(leftover, log_folder / leftover.name)
-        with suppress(OSError):
-            os.rmdir(live_folder)

@@ -5,11 +5,12 @@ import re
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from stoker.cluster import cleanup
 from stoker.errors import SetupError, StokerError
 from stoker.record import Mount, Node
 from stoker.units import format_size
@@ -82,29 +83,57 @@ def require_space(path: str, needed_bytes: int) -> None:
         )
 
 
+def _is_there(path: Path) -> bool:
+    """Unlike os.path.lexists, it does not take a storage's error for the path's absence."""
+    try:
+        os.lstat(path)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _empty(top: Path) -> None:
+    """Removes what it can. Unlike shutil.rmtree, it shows that it is making progress."""
+    for _, folders, files, parent in os.fwalk(top, topdown=False):
+        for remove, names in ((os.unlink, files), (os.rmdir, folders)):
+            for name in names:
+                cleanup.still_working()
+                with suppress(OSError):
+                    remove(name, dir_fd=parent)
+
+
 def remove_own(path: str) -> None:
     """Removes a folder that Stoker made. Links are not followed, and mounts inside it are not entered."""
     real = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
     if inside := [mount.path for mount in mounts() if Path(mount.path).is_relative_to(real)]:
-        raise StokerError(f"left {path} in place, because {inside[0]} is still mounted")
+        raise StokerError(f"{inside[0]} is still mounted")
     if real.is_symlink():
         real.unlink()
     for _ in range(5):  # another node may be finishing its last write
+        with suppress(OSError):
+            _empty(real)
         shutil.rmtree(real, ignore_errors=True)
-        if not os.path.lexists(real):
+        if not _is_there(real):
             return
         time.sleep(0.3)
     shutil.rmtree(real)
 
 
-@contextmanager
-def own_folder(path: str) -> Iterator[None]:
-    """A new folder that only this user can enter, removed afterwards."""
+def make_folder(path: str) -> None:
+    """Makes a new folder that only this user can enter."""
     try:
         os.mkdir(path, 0o700)
     except OSError as error:
         raise SetupError(f"cannot make a folder in {os.path.dirname(path)}: {error.strerror}") from None
-    try:
+
+
+@contextmanager
+def own_folder(path: str, what: str | None = None, command: str | None = None) -> Iterator[None]:
+    """A new folder, removed afterwards.
+
+    `what` and `command` are for the message if it is left, where its path and `rm` would not serve.
+    """
+    make_folder(path)
+    removal = command or ["rm", "-rf", "--one-file-system", path]
+    with cleanup.owned(what or path, removal, cleanup.Call.of(remove_own, path)):
         yield
-    finally:
-        remove_own(path)

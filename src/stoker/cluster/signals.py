@@ -1,10 +1,10 @@
 """Signals set a flag that every wait looks at, so that none can cut a clean-up short."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from stoker.errors import Cancelled
+from stoker.errors import Cancelled, StokerError
 
 POLL_S = 0.05
 REASONS = {
@@ -17,21 +17,36 @@ _NOHUP = (signal.SIGHUP, signal.SIG_IGN)
 
 _received: list[signal.Signals] = []
 _shields: list[None] = []
+_aborts: list[list[StokerError]] = []
+
+
+def _note(number: int, _frame: object) -> None:
+    _received.append(signal.Signals(number))
 
 
 @contextmanager
 def caught() -> Iterator[None]:
-    def note(number: int, _frame: object) -> None:
-        _received.append(signal.Signals(number))
-
+    """Blocks may be nested. The signals are forgotten when the outermost ends."""
     wanted = [number for number in REASONS if (number, signal.getsignal(number)) != _NOHUP]
-    before = {number: signal.signal(number, note) for number in wanted}
+    before = {number: signal.signal(number, _note) for number in wanted}
     try:
         yield
     finally:
-        _received.clear()
+        if _note not in before.values():
+            _received.clear()
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def abortable() -> Iterator[Callable[[StokerError], None]]:
+    """Gives a function with which another thread can make every wait in the block raise an error."""
+    errors: list[StokerError] = []
+    _aborts.append(errors)
+    try:
+        yield errors.append
+    finally:
+        _aborts.pop()
 
 
 @contextmanager
@@ -58,6 +73,17 @@ def received() -> list[signal.Signals]:
     return list(_received)
 
 
+def must_hurry() -> bool:
+    """Whether a signal asks for the end now. Slurm's early signal leaves minutes."""
+    return any(number != signal.SIGUSR1 for number in _received)
+
+
+def raise_if_aborted() -> None:
+    if _aborts and _aborts[-1] and not _shields:
+        raise _aborts[-1][0]
+
+
 def raise_if_cancelled() -> None:
     if _received and not _shields:
         raise Cancelled(REASONS[_received[0]])
+    raise_if_aborted()

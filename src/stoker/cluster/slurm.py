@@ -52,3 +52,29 @@ def mpi_plugins() -> list[str]:
     # Slurm prints the list on standard error up to 21.08, and on standard output after.
     listed = commands.run(["sh", "-c", "srun --mpi=list 2>&1"], TIMEOUT_S)
     return sorted(set(re.findall(r"\b(?:pmix(?:_v\d+)?|pmi2|cray_shasta)\b", listed)))
+
+
+def asked_for_gpus(job_id: str) -> bool:
+    """An exclusive job is given its nodes' GPUs, and Slurm's variables for them, even with --gres=none."""
+    try:
+        shown = commands.run(["scontrol", "show", "job", job_id], TIMEOUT_S)
+    except StokerError:
+        return True
+    return bool(re.search(r"\b(TresPer\w+|ReqTRES)=\S*gpu", shown))
+
+
+def memory_limit(partitions: str | None) -> str | None:
+    """Returns the lowest MaxMemPerNode of some partitions, or of the default one, as --mem takes it.
+
+    Where there is one, Slurm refuses --mem=0, or takes the job and never starts it.
+    """
+    try:
+        cluster = commands.run(["scontrol", "show", "config"], TIMEOUT_S)
+        lines = commands.run(["scontrol", "--oneliner", "show", "partitions"], TIMEOUT_S).splitlines()
+    except StokerError:
+        return None
+    wanted = [f"PartitionName={name} " for name in partitions.split(",")] if partitions else [" Default=YES "]
+    chosen = [line for line in lines if any(word in line for word in wanted)]
+    found = (re.search(r"MaxMemPerNode *= *([1-9]\d*)", f"{line} {cluster}") for line in chosen)
+    limits = [int(limit[1]) for limit in found if limit]
+    return f"{min(limits)}M" if limits else None

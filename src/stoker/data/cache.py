@@ -16,6 +16,10 @@ COLD_SHARE = 0.9
 IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
 # On these the kernel counts what it fetches from the device, and no other cache lies between.
 ON_DEVICE = {"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "overlay", "vfat", "exfat"}
+# Where mapping a file to look at its pages changes no cache. On BeeGFS that empties the file's, and to open a
+# file on a FUSE mount can empty it or fill it.
+SAFE_TO_LOOK_AT = {"nfs", "nfs4", "lustre", "ceph"}
+OWN_CLIENT_CACHE = {"gpfs": "GPFS's pagepool"}  # which neither posix_fadvise nor vm.drop_caches reaches
 
 # By its handle, so that a preloaded Darshan does not count these opens among the training's.
 _libc = ctypes.CDLL("libc.so.6", use_errno=True)
@@ -31,6 +35,9 @@ class Caches(Frozen):
     server_memory: int | None = None
     on_nodes: bool = False  # a cache on the nodes' disks that is meant to stay
     preloaded: bool = False
+    why_warm: str | None = None  # why this user cannot empty them, with the remedy
+    keeps_locks: bool = False  # the clients keep their metadata locks, whatever the node commands do
+    direct_from_bytes: int | None = None  # reads of this size or more bypass the clients' cache unasked
 
 
 def evict(paths: Iterable[str]) -> None:
@@ -71,6 +78,7 @@ class Evidence:
     server_disk_bytes: int | None = None  # where the nodes are the servers
     resident_share: float | None = None  # in the clients' page cache, before the epoch
     evicted: bool = True
+    direct: bool = False
     first_epoch: bool = True
     dataset_bytes: int = 0
     client_memory: int = 0
@@ -84,10 +92,11 @@ def judge(evidence: Evidence, caches: Caches) -> tuple[CacheState, str]:
     if fetched is not None and evidence.read_bytes:
         share = min(1, fetched / evidence.read_bytes)
         disks = "the device" if local else "the servers' disks"
-        return (
-            "cold" if share >= COLD_SHARE else "warm",
-            f"{share:.0%} of the {format_size(evidence.read_bytes)} read came from {disks}",
-        )
+        found = f"{share:.0%} of the {format_size(evidence.read_bytes)} read came from {disks}"
+        if share >= COLD_SHARE:
+            return "cold", found
+        explained = caches.why_warm and evidence.evicted and not evidence.direct
+        return "warm", f"{found}: {caches.why_warm}" if explained else found
     return _judge_remote(evidence, caches)
 
 
@@ -107,8 +116,16 @@ def _judge_remote(evidence: Evidence, caches: Caches) -> tuple[CacheState, str]:
         return "warm", f"{evidence.resident_share:.0%} of the data was in the clients' page cache beforehand"
     if not evidence.evicted:
         return "unknown", "no cache was emptied (--cache warm)"
+    if (own := OWN_CLIENT_CACHE.get(evidence.file_system or "")) and not evidence.direct:
+        return (
+            "unknown",
+            f"{own} cannot be emptied: use --direct, or data {MEMORY_MULTIPLE} times all the memory",
+        )
     if caches.server_command:
-        return "cold", "the clients' caches were emptied, and the servers' by the site's drop_server_caches"
+        clients = "the clients' caches were emptied"
+        if evidence.file_system and (caches.keeps_locks or not caches.node_commands):
+            clients = "the data was evicted from the clients, which kept their metadata"
+        return "cold", f"{clients}, and the site's drop_server_caches emptied the servers' caches"
     remedy = f"use {format_size(needed_bytes)} of data"
     if caches.server_memory is None:
         remedy = f"state its server_memory and use data {MEMORY_MULTIPLE} times that and the clients' memory"

@@ -20,7 +20,7 @@ TICK_S = 0.5
 STOP_GRACE_S = 1.5
 
 
-def _started(work: Callable[[], T]) -> "Future[T]":
+def started(work: Callable[[], T]) -> "Future[T]":
     """Unlike a pool's threads, these cannot keep the process from exiting."""
     future: Future[T] = Future()
 
@@ -35,7 +35,7 @@ def _started(work: Callable[[], T]) -> "Future[T]":
 
 
 def within(timeout_s: float, doing: str, work: Callable[[], T]) -> T:
-    future = _started(work)
+    future = started(work)
     if not wait([future], timeout_s).done:
         raise StokerError(f"{doing} has hung for {timeout_s:g} s: check that the storage is up")
     return future.result()
@@ -64,7 +64,7 @@ def each_file(
                 reason = getattr(error, "strerror", None) or error
                 raise StokerError(f"{doing(entry.name)} failed: {reason}") from None
 
-    pending = {_started(partial(run, meter)): meter for meter in meters}
+    pending = {started(partial(run, meter)): meter for meter in meters}
     moved = {meter: (("", 0), time.monotonic()) for meter in meters}
     try:
         while pending:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from typing import IO, Any
@@ -163,9 +163,10 @@ class HdfsSource:
 
         (self._retry.once if isinstance(chunks, Iterator) else self._retry)(upload)
 
-    def remove(self) -> None:
+    def remove(self, tick: Callable[[], None] = lambda: None) -> None:
         # Another node may be finishing its last file.
         while self._retry.once(lambda: self._client.delete(self._root, recursive=True)):
+            tick()
             time.sleep(0.3)
 
     def facts(self) -> tuple[dict[str, str], dict[str, str]]:

@@ -3,7 +3,7 @@
 import itertools
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property
@@ -167,13 +167,14 @@ class ObjectSource:
 
         (self._retry.once if isinstance(chunks, Iterator) else self._retry)(upload)
 
-    def remove(self) -> None:
+    def remove(self, tick: Callable[[], None] = lambda: None) -> None:
         store = self._persistent(min(self._retry.limit_s, CLEAN_UP_S))
 
         def sweep() -> bool:
             found = False
             for page in store.list(chunk_size=PAGE):
                 found = True
+                tick()
                 with suppress(FileNotFoundError):
                     obstore.delete(store, [entry["path"] for entry in page])
             return found

@@ -89,8 +89,8 @@ class Remote(Source, Protocol):
 
     retries_hidden: bool  # the client library was left to retry, so `retries` is a lower bound
 
-    def remove(self) -> None:
-        """Deletes everything below the place."""
+    def remove(self, tick: Callable[[], None] = ...) -> None:
+        """Deletes everything below the place, and calls `tick` as it makes progress."""
 
     def facts(self) -> tuple[dict[str, str], dict[str, str]]:
         """A record's details and counters."""

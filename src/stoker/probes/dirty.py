@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import get_args
 
-from stoker.cluster import commands, signals
+from stoker.cluster import cleanup, commands
 from stoker.errors import SetupError, StokerError
 from stoker.probes.options import DirtySetting
 
@@ -22,12 +22,8 @@ def _set(command: list[str], name: str, value: int) -> None:
 
 
 def _put_back(command: list[str], name: str, value: int) -> None:
-    try:
-        with signals.shielded():
-            if settings()[name] != value:
-                _set(command, name, value)
-    except StokerError as error:
-        raise StokerError(f"could not put back {name}={value}, so do that by hand: {error}") from None
+    if settings()[name] != value:
+        _set(command, name, value)
 
 
 @contextmanager
@@ -40,6 +36,8 @@ def changed(command: list[str], wanted: dict[str, int]) -> Iterator[None]:
             # A limit is a ratio or bytes, and setting one zeroes the other: the one in force must come back.
             as_bytes, as_ratio = name.replace("_ratio", "_bytes"), name.replace("_bytes", "_ratio")
             in_force = as_bytes if before.get(as_bytes) else as_ratio
-            stack.callback(_put_back, command, in_force, before[in_force])
+            undo = cleanup.Call.of(_put_back, command, in_force, before[in_force])
+            put_back = [*command, f"{in_force}={before[in_force]}"]
+            stack.enter_context(cleanup.owned(f"the change of {name}", put_back, undo))
             _set(command, name, value)
         yield

@@ -1,4 +1,4 @@
-"""python -m stoker.ranks TASK PLAN.json"""
+"""python -m stoker.ranks TASK PLAN.json cores|sockets|none"""
 
 import importlib
 import os
@@ -10,11 +10,14 @@ from pathlib import Path
 from mpi4py import MPI
 
 from stoker.errors import StokerError
+from stoker.ranks import binding
 from stoker.ranks.world import tell_driver
 
 
-def main(task: str, plan_file: str) -> None:
+def main(task: str, plan_file: str, bind: str) -> None:
     try:
+        if bind != "none":
+            binding.bind(whole_sockets=bind == "sockets")
         importlib.import_module(f"stoker.ranks.{task}").main(Path(plan_file).read_text())
         if MPI.COMM_WORLD.rank == 0:
             tell_driver(done=True)

@@ -11,7 +11,7 @@ from stoker.data.source import Entry, Place
 from stoker.measurement import CacheState
 from stoker.ranks import counters
 from stoker.ranks.plan import Plan
-from stoker.ranks.world import World, ask_driver_to_drop_caches
+from stoker.ranks.world import World
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -56,12 +56,12 @@ class Coldness:
                 cache.evict(f"{folder}/{name}" for name in names)
                 world.tick()
         world.barrier()
-        if world.rank == 0 and (caches.node_commands or caches.server_command):
-            ask_driver_to_drop_caches()
+        if caches.node_commands or caches.server_command:
+            world.ask_driver("drop caches")
 
     def start(self) -> None:
         self._world.barrier()
-        if self._file_system not in cache.ON_DEVICE and not self._fresh:
+        if self._file_system in cache.SAFE_TO_LOOK_AT:
             sample = self._files[:: max(1, len(self._files) // 16)]
             self._resident = self._watched(
                 cache.resident_share, [(f"{self._data.url}/{name}", size) for name, size in sample]
@@ -71,7 +71,7 @@ class Coldness:
             self.node_counters.start()
 
     def judge(self, read_bytes: int, first_epoch: bool) -> tuple[CacheState, str]:
-        """Of all ranks' reading since `start`."""
+        """Judges whether all ranks' reads since `start` came from a cache."""
         disk_bytes = self.node_counters.stop() if self._world.local_rank == 0 else 0
         mine = [read_bytes, counters.device_bytes() - self._device_bytes, disk_bytes, not self._server_disk]
         read, fetched, disks, blind, resident, sampled = self._world.total(
@@ -84,6 +84,7 @@ class Coldness:
             server_disk_bytes=None if blind else int(disks),
             resident_share=resident / sampled if sampled else None,
             evicted=self._evicted,
+            direct=self._plan.settings.direct,
             first_epoch=first_epoch,
             dataset_bytes=self._plan.dataset_bytes,
             client_memory=self._plan.client_memory,

@@ -15,11 +15,10 @@ from stoker.errors import SetupError, StokerError
 from stoker.probe_result import DecodePoint
 from stoker.ranks.coldness import Coldness
 from stoker.ranks.decode_plan import DecodePlan
-from stoker.ranks.gpus import choose_gpu
+from stoker.ranks.gpus import gpu_of_rank
 from stoker.ranks.loop import Tally, run_epoch
 from stoker.ranks.shards import Shard, my_shard
 from stoker.ranks.world import World
-from stoker.record import write_atomically
 
 Feed = Callable[[Iterator[list[Sample]]], Generator[tuple[int, Any], None, None]]
 
@@ -48,7 +47,7 @@ def _pipeline(world: World, plan: DecodePlan, shard: Shard) -> Feed:
         raise SetupError(f"cannot load {plan.pipeline}: {error}") from None
     gpu = None
     if plan.pipeline == "dali-gpu":
-        gpu = choose_gpu(count_gpus(), world.local_rank, world.local_size, False, os.environ)
+        gpu = gpu_of_rank(world, count_gpus(), "gpu" if plan.device == "gpu" else "auto")
         if gpu is None:
             raise SetupError("dali-gpu needs a GPU for each rank: submit with --gres=gpu:N")
     return Dali(plan.settings, shard.format, gpu).feed
@@ -58,7 +57,9 @@ def main(plan_json: str) -> None:
     plan = DecodePlan.model_validate_json(plan_json)
     world, settings = World(plan.ranks), plan.settings
     shard = my_shard(world, plan.listing_file)
+    world.enter("starting the framework")
     step = _NoModel(_pipeline(world, plan, shard))
+    world.enter("working")
     reader = Reader(connect(plan.data), shard.files, shard.format, settings, keep=True)
     coldness = Coldness(world, plan, plan.data, shard.files)
     samples, steps, seconds, judged = 0, 0, 0.0, []
@@ -96,5 +97,4 @@ def main(plan_json: str) -> None:
         cache=cache,
         cache_evidence=evidence,
     )
-    if world.rank == 0:
-        write_atomically(plan.result_file, point.model_dump_json())
+    world.deliver(point.model_dump_json(), plan.result_file)

@@ -24,7 +24,6 @@ from stoker.ranks.loop import run_epoch
 from stoker.ranks.plan import Plan
 from stoker.ranks.shards import my_shard
 from stoker.ranks.world import World
-from stoker.record import write_atomically
 
 SECONDS = 2.0
 MORE = 4  # times the threads
@@ -52,6 +51,7 @@ class _Experiments:
         self.at_random = plan.settings.shuffle == "records" and shard.format == "tfrecord"
         if self.settings.cache == "cold":
             Coldness(world, plan, plan.data, self.files).evict()
+        world.enter("working")
 
     def all(self) -> Iterator[Experiment]:
         threads, read_bytes = self.settings.read_threads, self.settings.read_bytes
@@ -64,9 +64,16 @@ class _Experiments:
             heads = (Span(name, 0, min(size, SMALL_READ_BYTES)) for name, size in self._shuffled())
             yield self.raw("small_reads", heads, threads, read_bytes, hint_random=True)
         else:
-            yield self.raw("large_reads", self._whole_files(1), threads, min(read_bytes * LARGER, 32 << 20))
+            yield self.raw("large_reads", self._whole_files(1), threads, self._larger_read_bytes())
         yield self.raw("opens_only", (Span(name, 0, 0) for name, _ in self._shuffled()), threads, read_bytes)
         yield self.cached()
+
+    def _larger_read_bytes(self) -> int:
+        """Stays under the size at which the file system turns to direct I/O, which would be a second change."""
+        read_bytes, direct_from = self.settings.read_bytes, self.plan.caches.direct_from_bytes
+        if direct_from and read_bytes < direct_from and not self.settings.direct:
+            return min(read_bytes * LARGER, max(read_bytes, direct_from - SMALL_READ_BYTES))
+        return min(read_bytes * LARGER, 32 << 20)
 
     def _shuffled(self) -> list[Entry]:
         return self.chance.sample(self.files, len(self.files))
@@ -224,5 +231,4 @@ def main(plan_json: str) -> None:
     plan = Plan.model_validate_json(plan_json)
     world = World(plan.ranks)
     results = list(_Experiments(world, plan).all())
-    if world.rank == 0:
-        write_atomically(plan.result_file, TypeAdapter(list[Experiment]).dump_json(results).decode())
+    world.deliver(TypeAdapter(list[Experiment]).dump_json(results).decode(), plan.result_file)

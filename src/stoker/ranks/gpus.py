@@ -1,31 +1,101 @@
 """Which GPU a rank trains on."""
 
-from collections.abc import Mapping
+import ctypes
+import os
+from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from stoker.cluster.allocation import expand_ranges
 from stoker.errors import SetupError
+from stoker.ranks.plan import DeviceChoice
 
+if TYPE_CHECKING:
+    from stoker.ranks.world import World
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GRANTS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 
 
-def choose_gpu(
-    visible: int, local_rank: int, local_size: int, pretend: bool, environment: Mapping[str, str]
-) -> int | None:
-    """An index into the GPUs that TensorFlow sees, or None for the CPU."""
-    in_slurm = "SLURM_JOB_ID" in environment
-    granted = int(environment.get("SLURM_GPUS_ON_NODE", 0)) > 0 or any(
-        environment.get(name) for name in _GRANTS
-    )
-    if pretend or not (granted if in_slurm else visible):
-        return None
+def uses_gpu(visible: int, choice: DeviceChoice, environment: Mapping[str, str]) -> bool:
+    granted = int(environment.get("SLURM_GPUS_ON_NODE", 0)) > 0 or any(map(environment.get, _GRANTS))
+    if choice == "cpu" or (choice == "gpu if usable" and not visible):
+        return False
+    if choice != "gpu" and not (granted if "SLURM_JOB_ID" in environment else visible):
+        return False
     if not visible:
         raise SetupError(
-            "Slurm granted GPUs, but TensorFlow can use none. Load a CUDA build (see spack.yaml) and check the "
-            "driver; ranks.log has TensorFlow's reason. For a CPU run, submit with --gres=none"
+            "this job is to train on GPUs, but TensorFlow can use none. Load a CUDA build (see spack.yaml) and "
+            "check the driver; ranks.log has TensorFlow's reason. To train on the CPU, give --device cpu"
         )
-    if visible == 1 and int(environment.get("SLURM_GPUS_ON_NODE", 1)) >= local_size:
+    return True
+
+
+def cpus_near(gpu: int) -> set[int]:
+    """Returns the CPUs on the socket of a GPU, given by CUDA's index. It is empty if the driver does not say."""
+    with suppress(OSError):
+        cuda = ctypes.CDLL("libcuda.so.1")
+        device, address = ctypes.c_int(), ctypes.create_string_buffer(32)
+        if not (
+            cuda.cuInit(0)
+            or cuda.cuDeviceGet(ctypes.byref(device), gpu)
+            or cuda.cuDeviceGetPCIBusId(address, len(address), device)
+        ):
+            return set(
+                expand_ranges((PCI_DEVICES / address.value.decode().lower() / "local_cpulist").read_text())
+            )
+    return set()
+
+
+def nearest_gpus(cpus_of_ranks: Sequence[Set[int]], cpus_of_gpus: Sequence[Set[int]]) -> list[int]:
+    """Gives each of a node's ranks a GPU of its own, and one on the rank's socket while any is free."""
+    pairs = sorted(
+        (-len(own & near) / len(own), rank, gpu)
+        for rank, own in enumerate(cpus_of_ranks)
+        for gpu, near in enumerate(cpus_of_gpus)
+    )
+    chosen: dict[int, int] = {}
+    for _, rank, gpu in pairs:
+        if rank not in chosen and gpu not in chosen.values():
+            chosen[rank] = gpu
+    return [chosen[rank] for rank in range(len(cpus_of_ranks))]
+
+
+def choose_gpu(
+    visible: int, local_rank: int, cpus_of_ranks: Sequence[Set[int]], environment: Mapping[str, str]
+) -> int:
+    """Returns an index into the GPUs that CUDA sees."""
+    ranks = len(cpus_of_ranks)
+    if visible == 1 and int(environment.get("SLURM_GPUS_ON_NODE", 1)) >= ranks:
         return 0  # Slurm bound one GPU to each task
-    if visible < local_size:
+    if visible < ranks:
         raise SetupError(
-            f"{local_size} ranks on this node, but TensorFlow sees {visible} GPUs: one rank takes one GPU"
+            f"{ranks} ranks on this node, but TensorFlow sees {visible} GPUs: one rank takes one GPU"
         )
-    return local_rank
+    return nearest_gpus(cpus_of_ranks, [cpus_near(gpu) for gpu in range(visible)])[local_rank]
+
+
+def gpu_of_rank(world: "World", visible: int, choice: DeviceChoice) -> int | None:
+    """Returns this rank's GPU, or None for the CPU. Every rank must call it."""
+    [on_gpus] = world.total([uses_gpu(visible, choice, os.environ)])
+    if not on_gpus:
+        if visible and choice != "cpu":
+            world.say("Slurm granted no GPU, so the CPU is used. If GPUs are no GRES here, give --device gpu")
+        return None
+    if on_gpus < world.size:
+        raise SetupError(
+            f"only {on_gpus:.0f} of {world.size} ranks have a GPU: submit with --gres=gpu:N, or give --device cpu"
+        )
+    return choose_gpu(visible, world.local_rank, world.on_node.allgather(os.sched_getaffinity(0)), os.environ)
+
+
+def missing_kernels(capability: tuple[int, int] | None, built_for: Sequence[str]) -> str | None:
+    """Returns a warning if CUDA must compile TensorFlow's kernels. `built_for` holds names such as sm_80."""
+    built = [divmod(int(digits), 10) for name in built_for if (digits := name.rpartition("_")[2]).isdigit()]
+    if not capability or any(major == capability[0] and minor <= capability[1] for major, minor in built):
+        return None
+    return (
+        f"this TensorFlow has no kernels for compute capability {capability[0]}.{capability[1]}, so CUDA compiles "
+        "them now. That can take half an hour, once; the stack of spack.yaml does not need it"
+    )

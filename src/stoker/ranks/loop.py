@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from stoker.data.reader import Sample
 from stoker.ranks.world import World
@@ -18,6 +18,13 @@ class Step(Protocol):
 
     def run(self, batch: Any, samples: int, all_samples: int) -> tuple[float, float]:
         """Returns the seconds computed and the seconds waited for other ranks. A rank may have no samples."""
+
+
+class InputWaits(NamedTuple):
+    """Running totals of two causes of waiting for input. What they do not explain is decoding."""
+
+    reader_s: float = 0
+    copy_s: float = 0
 
 
 @dataclass
@@ -36,6 +43,7 @@ class Tally:
     input_wait_s: float = 0
     peer_wait_s: float = 0
     reader_wait_s: float = 0
+    copy_wait_s: float = 0
     all_input_wait_s: float = 0  # in the first step and the tail too
 
 
@@ -45,10 +53,10 @@ def run_epoch(
     batches: Iterator[list[Sample]],
     batch_size: int,
     after_step: Callable[[Tally], bool],
-    reader_wait_s: Callable[[], float] = lambda: 0,
+    waits: Callable[[], InputWaits] = InputWaits,
 ) -> Tally:
     """All ranks take the same number of steps, whatever their shards. If `after_step` is true on one, all stop."""
-    tally, stop, reader_waited_s = Tally(), False, 0.0
+    tally, stop, in_first_step = Tally(), False, InputWaits()
 
     def clock() -> float:
         return max(perf_counter(), step.busy_until)
@@ -73,12 +81,14 @@ def run_epoch(
             stop = after_step(tally)
             ended = clock()
             if tally.steps == 1:
-                tally.first_step_s, reader_waited_s = ended - start, reader_wait_s()
+                tally.first_step_s, in_first_step = ended - start, waits()
             elif all_samples == batch_size * world.size:
                 tally.steady_steps += 1
                 tally.steady_s += ended - began
                 tally.compute_s += compute_s
                 tally.input_wait_s += fed - began
-                tally.peer_wait_s += agreed - fed + allreduce_s
-                tally.reader_wait_s = min(tally.input_wait_s, reader_wait_s() - reader_waited_s)
+                tally.peer_wait_s += agreed - fed + allreduce_s if world.size > 1 else 0
+                reader_s, copy_s = waits()
+                tally.reader_wait_s = min(tally.input_wait_s, reader_s - in_first_step.reader_s)
+                tally.copy_wait_s = min(tally.input_wait_s, copy_s - in_first_step.copy_s)
             began = ended

@@ -13,6 +13,7 @@ def main(plan_json: str) -> None:
     plan = MakePlan.model_validate_json(plan_json)
     world, maker, progress = World(plan.ranks), Maker(plan), Every(5)
     target, total_bytes = connect(Place(url=str(plan.folder))), 0
+    world.enter("working")
 
     def content(number: int) -> Iterator[memoryview]:
         for piece in maker.content(number):

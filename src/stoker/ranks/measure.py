@@ -18,13 +18,12 @@ from stoker.log import Every
 from stoker.measurement import Bucket, Epoch, Measurement, Rank, Reads, Slice
 from stoker.ranks.coldness import Coldness
 from stoker.ranks.emulate import EmulatedStep
-from stoker.ranks.loop import Step, Tally, run_epoch
+from stoker.ranks.loop import InputWaits, Step, Tally, run_epoch
 from stoker.ranks.plan import Plan
 from stoker.ranks.shards import Shard, my_shard
 from stoker.ranks.timeline import Timeline
 from stoker.ranks.world import World
 from stoker.ranks.writes import Writes
-from stoker.record import write_atomically
 from stoker.units import format_number, format_rate, format_seconds
 
 if TYPE_CHECKING:
@@ -33,11 +32,14 @@ if TYPE_CHECKING:
 
 def _trainer(world: World, plan: Plan, shard: Shard) -> "TrainingStep":
     world.say("starting TensorFlow and Horovod")
+    world.enter("starting the framework")
     try:
         from stoker.ranks.train import TrainingStep
     except ImportError as error:
         raise SetupError(f"--mode train needs TensorFlow and Horovod (see spack.yaml): {error}") from None
-    return TrainingStep(world, plan, shard.format, shard.classes)
+    step = TrainingStep(world, plan, shard.format, shard.classes)
+    world.enter("preparing")
+    return step
 
 
 class _Measuring:
@@ -61,6 +63,7 @@ class _Measuring:
         self.so_far = Tally()  # of the finished epochs
         self.read_bytes = 0
         self.cpu_s = 0.0
+        world.enter("working")
         self.startup_s = time.time() - plan.launched_at
         self._progress, self._stop_check = Every(), Every(0.25)
 
@@ -70,16 +73,18 @@ class _Measuring:
         if settings.cache == "cold" or (first and settings.memory_cap_bytes):
             self.coldness.evict()
         self.coldness.start()
+        if self.plan.count_epochs:
+            world.ask_driver("start counting")
         cpu_before_s = time.process_time()
         batches = self.reader.batches([settings.seed, len(self.epochs), world.rank])
         with self.writes.ingesting():
-            tally = run_epoch(
-                world, self.step, batches, settings.batch_size, self._after_step, self._reader_wait_s
-            )
+            tally = run_epoch(world, self.step, batches, settings.batch_size, self._after_step, self._waits)
             read_bytes, self.read_bytes = self.reader.bytes - self.read_bytes, self.reader.bytes
             self.cpu_s += time.process_time() - cpu_before_s
             cache, evidence = self.coldness.judge(read_bytes, first)
         batches.close()
+        if self.plan.count_epochs:
+            world.ask_driver("stop counting")
         tally.seconds = world.comm.allreduce(tally.seconds, MPI.MAX)
         self._mark(tally)
         self.so_far = Tally(
@@ -109,8 +114,8 @@ class _Measuring:
             f"{format_rate(epoch.bytes / epoch.seconds)}, cache {cache}"
         )
 
-    def _reader_wait_s(self) -> float:
-        return self.reader.wait_s
+    def _waits(self) -> InputWaits:
+        return InputWaits(self.reader.wait_s, self.trainer.device_feed.wait_s if self.trainer else 0)
 
     def _mark(self, tally: Tally) -> None:
         before = self.so_far
@@ -168,6 +173,7 @@ class _Measuring:
             input_wait_s=total.input_wait_s,
             peer_wait_s=total.peer_wait_s,
             reader_wait_s=total.reader_wait_s,
+            copy_wait_s=total.copy_wait_s,
             read_s=sum(meter.read_ns for meter in self.reader.meters) / 1e9,
             cpu_s=self.cpu_s,
             peak_memory_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10,
@@ -197,7 +203,7 @@ class _Measuring:
                 checkpoints=self.writes.checkpoints,
                 ingested_bytes=int(ingested),
             )
-            write_atomically(self.plan.result_file, measurement.model_dump_json())
+            world.deliver(measurement.model_dump_json(), self.plan.result_file)
 
 
 def main(plan_json: str) -> None:

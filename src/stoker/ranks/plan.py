@@ -1,6 +1,7 @@
 """What the driver tells the ranks. It needs no MPI to import."""
 
 from pathlib import Path
+from typing import Literal
 
 from stoker.data.cache import Caches
 from stoker.data.source import Place
@@ -9,6 +10,9 @@ from stoker.schema import Frozen
 from stoker.workload import Workload
 
 INGEST_BYTES_A_NODE = 1 << 30  # past this, ingest writes over its oldest files
+
+# The last is for a job that holds GPUs only because it has whole nodes.
+DeviceChoice = Literal["auto", "gpu", "cpu", "gpu if usable"]
 
 
 class Plan(Frozen):
@@ -19,7 +23,8 @@ class Plan(Frozen):
     caches: Caches = Caches()
     dataset_bytes: int  # of the whole dataset, of which the listing may be a part
     client_memory: int
-    pretend_gpus: bool = False
+    device: DeviceChoice = "auto"
+    count_epochs: bool = False  # whether the driver reads the storage's counters around each epoch
     writes: Place | None = None  # for ingest and checkpoints
     sample_bytes: float = 0  # as measured; for the follow-up experiments
     listing_file: Path

@@ -6,14 +6,18 @@ import socket
 import time
 from array import array
 from collections.abc import Sequence
+from pathlib import Path
 
 from mpi4py import MPI
 
-from stoker.cluster.launch import LAUNCHER_REMEDY, MESSAGE
+from stoker.cluster.launch import LAUNCHER_REMEDY
+from stoker.cluster.supervisor import MESSAGE, Errand, Phase
 from stoker.errors import SetupError, StokerError
 from stoker.log import Every
+from stoker.record import write_atomically
 
 SPIN_S, CROWDED_SPIN_S = 500e-6, 50e-6  # before a wait sleeps; the second with more ranks than cores
+PIECE_CHARS = 400  # even when escaped, within the 1,024 bytes that srun keeps in one line
 
 
 class World:
@@ -26,10 +30,12 @@ class World:
                 f"Open MPI do not agree. {LAUNCHER_REMEDY}"
             )
         self.node = socket.gethostname()
-        self._on_node = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
-        self.local_rank, self.local_size = self._on_node.rank, self._on_node.size
+        self.on_node = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
+        self.local_rank, self.local_size = self.on_node.rank, self.on_node.size
         self._spin_s = SPIN_S if self.local_size <= (os.cpu_count() or 1) else CROWDED_SPIN_S
         self._heartbeat = Every(2)
+        self._can_write_results = True
+        self.enter("preparing")
 
     def total(self, values: Sequence[float]) -> Sequence[float]:
         """Sums over all ranks. It sleeps while it waits: MPI would spin, and take the readers' CPU."""
@@ -54,12 +60,35 @@ class World:
         if self._heartbeat.due():
             self.say("")
 
+    def enter(self, phase: Phase) -> None:
+        """Waits for all ranks, and tells the driver which time limit applies from now on."""
+        self.total([0])
+        if self.rank == 0:
+            tell_driver(phase=phase)
 
-def ask_driver_to_drop_caches() -> None:
-    """The site's commands need sudo, which a rank in a container cannot have. Only rank 0 hears the answer."""
-    tell_driver(drop_caches=True)
-    if not os.read(0, 1):
-        raise StokerError("the launcher does not pass its standard input to rank 0: check launcher.options")
+    def ask_driver(self, errand: Errand) -> None:
+        """Every rank must call it. It returns when the driver has done the errand."""
+        self.total([0])
+        if self.rank == 0:
+            tell_driver(errand=errand)
+            if not os.read(0, 1):
+                raise StokerError(
+                    "the launcher does not pass its standard input to rank 0: check launcher.options"
+                )
+        self.total([0])
+
+    def deliver(self, result: str, file: Path) -> None:
+        """Rank 0 writes the result for the driver or, once the results disk has been full, sends it."""
+        if self.rank != 0:
+            return
+        if self._can_write_results:
+            try:
+                write_atomically(file, result)
+                return
+            except OSError:
+                self._can_write_results = False
+        for start in range(0, len(result), PIECE_CHARS):
+            tell_driver(piece=result[start : start + PIECE_CHARS], last=start + PIECE_CHARS >= len(result))
 
 
 def tell_driver(**message: object) -> None:

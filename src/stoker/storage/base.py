@@ -11,8 +11,8 @@ from stoker.data import staging
 from stoker.data.cache import Caches
 from stoker.data.source import Place
 from stoker.data.staging import Cargo, Layout, Method, Verify
-from stoker.record import Staging, StorageFacts
-from stoker.site import StorageSpec
+from stoker.record import Settings, Staging, StorageFacts
+from stoker.site import Site, StorageSpec
 from stoker.storage import urls
 
 
@@ -25,6 +25,11 @@ class Storage(StorageSpec):
     def layout(self) -> Layout:
         """'spread' where all nodes see the same files."""
         return "spread"
+
+    @property
+    def on_node_disk(self) -> bool:
+        """Whether the ranks may be reading from a disk of their own node, which --read-cap needs."""
+        return False
 
     def check(self) -> None:
         """Raises a SetupError for whatever a login node can tell is wrong. Changes nothing."""
@@ -56,12 +61,17 @@ class Storage(StorageSpec):
     def scratch(self, nodes: Nodes, root: Place, name: str) -> Iterator[Place]:
         """A new folder of Stoker's own, ready to be written to, and removed afterwards."""
         folder = root / name
-        makers = self.makers(nodes)
-        with (
-            makers.hold(urls.own_prefix, folder) if root.scheme else makers.hold(host.own_folder, folder.url)
-        ):
+        with self.own_folder(nodes, folder):
             self.furnish(nodes, folder)
             yield folder
+
+    def own_folder(self, nodes: Nodes, folder: Place) -> AbstractContextManager[object]:
+        makers = self.makers(nodes)
+        return (
+            makers.hold(urls.own_prefix, folder)
+            if folder.scheme
+            else makers.hold(host.own_folder, folder.url)
+        )
 
     def makers(self, nodes: Nodes) -> Nodes:
         """The nodes that must make a folder for all to have it."""
@@ -85,6 +95,22 @@ class Storage(StorageSpec):
     def caches(self, nodes: Nodes) -> Caches:
         """What stands between the ranks and the disks, and how to empty it."""
         return Caches(server_command=self.drop_server_caches, server_memory=self.server_memory)
+
+    def why_warm(self, site: Site) -> str | None:
+        """Says why this user's epochs will be warm, and what to do about it, if that is known beforehand."""
+        return None
+
+    def counters(self, nodes: Nodes, data: Place) -> dict[str, int]:
+        """Returns the storage's own running totals. The record holds their growth during the epochs."""
+        return {}
+
+    def remarks(self, nodes: Nodes, facts: StorageFacts, settings: Settings) -> list[str]:
+        """Returns a note for each thing that was asked for, and that this storage does otherwise."""
+        return []
+
+    def fault(self, nodes: Nodes, root: Place, error: str) -> str | None:
+        """Called when the job has failed with `error`. Names the part of the storage that is down, if one is."""
+        return None
 
     def describe(self, nodes: Nodes, data: Place) -> StorageFacts:
         """Called before the measurement, and again after it."""

@@ -2,26 +2,34 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Literal, Self
 
 from pydantic import model_validator
 
-from stoker.cluster import commands, host
-from stoker.cluster.nodes import Nodes, undoing
+from stoker.cluster import cleanup, commands, host, signals
+from stoker.cluster.nodes import Nodes
 from stoker.data.cache import Caches
 from stoker.data.source import Place
-from stoker.errors import SetupError, StokerError
+from stoker.errors import Cancelled, SetupError, StokerError
 from stoker.log import say
-from stoker.record import StorageFacts
+from stoker.record import Settings, StorageFacts
 from stoker.schema import Command, Count, Seconds, Size, Whole
-from stoker.site import expand
+from stoker.site import Site, expand
+from stoker.storage import beegfs, beeond_node
 from stoker.storage.base import Storage
 
-MANAGEMENT_PORT = 8010  # before the port shift
-STOP_TIMEOUT_S = 120
+MANAGEMENT_PORT = 8010
+# Each daemon's TCP port before the shift, and the word for it in the names of its config's keys.
+PORTS = {
+    "mgmtd": (8008, "Mgmtd"),
+    "meta": (8005, "Meta"),
+    "storage": (8003, "Storage"),
+    "helperd": (8006, "Helperd"),
+}
+SECONDS_A_NODE = 10  # without pdsh, beeond goes from node to node
+_STRIPES_REMEDY = "Give a stripe_command with sudo, or set sysAllowUserSetPattern = true in beegfs-meta.conf"
 
 
 class Beeond(Storage):
@@ -37,7 +45,8 @@ class Beeond(Storage):
     tls: bool = False
     licence: bool = False
     pdsh: bool = False
-    start_timeout: Seconds = 600
+    management_port: Count = MANAGEMENT_PORT  # version 8's gRPC port, before the shift
+    start_timeout: Seconds | None = None  # by default it grows with the nodes
     stripe_count: Count | None = None
     stripe_size: Size | None = None
     stripe_command: Command | None = None  # by default beegfs-ctl (7) or beegfs (8)
@@ -57,38 +66,84 @@ class Beeond(Storage):
             raise ValueError("'stripe_size' must be a power of two, and 64KiB or more")
         return self
 
+    @property
+    def _striped(self) -> bool:
+        return bool(self.stripe_count or self.stripe_size)
+
     def check(self) -> None:
-        if not self.adopt:
-            commands.require(self.command[0], "install it, or use 'adopt' if a prolog starts BeeOND")
-            for path in filter(None, [self.disk, self.config]):
-                _shell_safe(re.sub(r"\$\{?\w+\}?|^~", "/x", path).replace("//", "/"))
+        if self.adopt:
+            return
+        commands.require(self.command[0], "install it, or use 'adopt' if a prolog starts BeeOND")
+        for path in filter(None, [self.disk, self.config]):
+            _shell_safe(re.sub(r"\$\{?\w+\}?|^~", "/x", path).replace("//", "/"))
+        config = expand(self.config or "")
+        needed = {
+            "conn.auth": self.auth,
+            "cert.pem": self.tls,
+            "key.pem": self.tls,
+            "license.pem": self.licence,
+        }
+        for name in filter(needed.get, needed):
+            if os.access(config, os.X_OK) and not os.path.exists(f"{config}/{name}"):
+                raise SetupError(f"there is no {config}/{name}, which 'auth', 'tls' or 'licence' needs")
+        if self.version == "7" and (not self.stand_in or os.path.exists(f"{config}/beegfs-mgmtd.conf")):
+            beegfs.check_authentication(config)
+            meta = beegfs.read_config(f"{config}/beegfs-meta.conf")
+            as_user = self._striped and os.geteuid() and not self.stripe_command
+            if as_user and meta is not None and not beegfs.is_on(meta, "sysAllowUserSetPattern"):
+                raise SetupError(f"BeeGFS lets only root set stripes. {_STRIPES_REMEDY}")
+
+    def why_warm(self, site: Site) -> str | None:
+        if not os.geteuid() or site.drop_caches or self.drop_server_caches:
+            return None
+        return (
+            "BeeOND's servers cache their files, which are root's, so an ordinary user's epochs are warm. "
+            "Run with --direct, or give the site a drop_caches command"
+        )
 
     def start_command(self, nodefile: str, folder: str, status_file: str) -> list[str]:
         switches = {"-C": self.auth, "-E": self.tls, "-H": self.licence, "-P": self.pdsh}
         return [
             *self.command,
-            *["start", "-n", nodefile, "-d", f"{folder}/data", "-c", f"{folder}/mount"],
+            *[
+                "start",
+                "-n",
+                nodefile,
+                "-d",
+                f"{folder}/data",
+                "-c",
+                f"{folder}/mount",
+                "-L",
+                f"{folder}/logs",
+            ],
             *["-i", status_file, "-F"],
             *["-m", str(self.metadata_servers), "-p", str(self.port_shift)],
             *(["-s", str(self.storage_servers)] if self.storage_servers else []),
+            *(["-G", str(self.management_port)] if self.management_port != MANAGEMENT_PORT else []),
             *(["-f", _shell_safe(expand(self.config))] if self.config else []),
             *[switch for switch, wanted in switches.items() if wanted],  # -C, -E and -H only work after -f
         ]
 
-    def stripes_command(self, folder: str, first_host: str) -> list[str]:
+    def stripes_command(self, folder: str, first_host: str, mounted: beegfs.Management) -> list[str]:
+        """What the mount says of its management server beats the site config, and the node may have others."""
         count, kib = self.stripe_count, (self.stripe_size or 0) >> 10
+        server, config = mounted.host or first_host, self.config and expand(self.config)
+        shift = self.port_shift if mounted.port_shift is None else mounted.port_shift
         if self.version == "7":
-            pattern = [
+            client_config = mounted.config_file or (config and f"{config}/beegfs-client.conf")
+            return [
+                *(self.stripe_command or ["beegfs-ctl"]),
+                *([f"--cfgFile={client_config}"] if client_config else []),
+                *[f"--sysMgmtdHost={server}", f"--connPortShift={shift}", "--setpattern"],
                 *([f"--numtargets={count}"] if count else []),
                 *([f"--chunksize={kib}k"] if kib else []),
+                folder,
             ]
-            mount = f"--mount={os.path.dirname(folder)}"  # or it asks the site's other BeeGFS
-            return [*(self.stripe_command or ["beegfs-ctl"]), "--setpattern", mount, *pattern, folder]
-        config = expand(self.config or "")
+        auth_file = f"{config}/conn.auth" if self.auth else mounted.auth_file
         return [
             *(self.stripe_command or ["beegfs"]),
-            *["--mgmtd-addr", f"{first_host}:{MANAGEMENT_PORT + self.port_shift}"],
-            *(["--auth-file", f"{config}/conn.auth"] if self.auth else ["--auth-disable"]),
+            *["--mgmtd-addr", f"{server}:{mounted.grpc_port or self.management_port + shift}"],
+            *(["--auth-file", auth_file] if auth_file else ["--auth-disable"]),
             *(["--tls-cert-file", f"{config}/cert.pem"] if self.tls else ["--tls-disable"]),
             *["entry", "set"],
             *(["--num-targets", str(count)] if count else []),
@@ -109,35 +164,94 @@ class Beeond(Storage):
     def _folder(self, nodes: Nodes) -> str:
         return _shell_safe(f"{expand(self.disk or '').rstrip('/')}/{nodes.tag}")
 
-    @contextmanager
-    def _started(self, nodes: Nodes) -> Iterator[str]:
-        folder = self._folder(nodes)
-        # One for each job, or a start that failed would block the next. stoplocal has another default.
-        status_file = f"/var/tmp/beeond.{nodes.tag}"
-        stoplocal = [*self.command, "stoplocal", "-i", status_file, "-d", "-c"]
-        with (
-            tempfile.NamedTemporaryFile("w", prefix="stoker-nodes-", dir="/tmp") as nodefile,
-            nodes.hold(_stopped_afterwards, folder, stoplocal),
-        ):
-            print(*nodes.allocation.hosts, sep="\n", file=nodefile, flush=True)
-            stop = [*self.command, "stop", "-n", nodefile.name, "-i", status_file, "-d", "-c"]
-            with undoing(lambda: _stop(nodes, stop + (["-P"] if self.pdsh else []), stoplocal)):
-                nodes.within(self.start_timeout).run_here(
-                    self.start_command(nodefile.name, folder, status_file)
-                )
-                yield f"{folder}/mount"
+    def _servers(self, nodes: Nodes) -> dict[str, int]:
+        """Returns the number of nodes that run each daemon."""
+        count = len(nodes.allocation.hosts)
+        servers = {"mgmtd": 1, "meta": self.metadata_servers, "storage": self.storage_servers or count}
+        servers |= {"helperd": count} if self.version == "7" else {}
+        return {name: min(wanted, count) for name, wanted in servers.items()}
+
+    def _ports(self, daemon: str) -> list[int]:
+        usual, word = PORTS[daemon]
+        config = (self.config and beegfs.read_config(f"{expand(self.config)}/beegfs-{daemon}.conf")) or {}
+        stated = config.get(f"conn{word}PortTCP") or config.get(f"conn{word}Port") or ""
+        grpc = [self.management_port] if (daemon, self.version) == ("mgmtd", "8") else []
+        return [port + self.port_shift for port in [int(stated) if stated.isdigit() else usual, *grpc]]
 
     @contextmanager
-    def scratch(self, nodes: Nodes, root: Place, name: str) -> Iterator[Place]:
-        with ExitStack() as stack:
-            folder = root / name
-            if self.adopt:
-                stack.enter_context(super().scratch(nodes, root, name))
-            else:
-                nodes.first.call(_make_folder, folder.url)  # it goes with the file system
-            if self.stripe_count or self.stripe_size:
-                nodes.run_here(self.stripes_command(folder.url, nodes.allocation.hosts[0]))
-            yield folder
+    def _started(self, nodes: Nodes) -> Iterator[str]:
+        folder, servers, hosts = self._folder(nodes), self._servers(nodes), nodes.allocation.hosts
+        # One for each job, or a start that failed would block the next. stoplocal has another default.
+        status_file = f"/var/tmp/beeond.{nodes.tag}"
+        nodes.call(
+            beeond_node.require_free,
+            [(port, servers[name]) for name in servers for port in self._ports(name)],
+        )
+        with (
+            commands.nameless_files([hosts]) as [nodefile],
+            nodes.hold(beeond_node.taken_down_afterwards, folder, self.command, status_file),
+            nodes.undoing(lambda: self._stop(nodes, nodefile, status_file)),
+        ):
+            limit_s = self.start_timeout or 600 + SECONDS_A_NODE * len(hosts)
+            try:
+                nodes.within(limit_s).run_here(self.start_command(nodefile, folder, status_file))
+            except StokerError as error:
+                with suppress(StokerError):
+                    logged = nodes.call(beeond_node.last_errors, folder)
+                    lines = [f"on {node}: {line}" for node, some in logged.items() for line in some]
+                    error.args = ("\n  ".join([str(error), *lines[:4]]),)
+                raise
+            nodes.call(
+                beeond_node.confirm_started, folder, {f"beegfs-{name}": n for name, n in servers.items()}
+            )
+            yield f"{folder}/mount"
+
+    def _stop(self, nodes: Nodes, nodefile: str, status_file: str) -> None:
+        """Unmounts everywhere before any server stops. The nodes then delete their data, all at once."""
+        limit_s = 120 + SECONDS_A_NODE * len(nodes.allocation.hosts)
+        limit_s = cleanup.HURRIED_S if signals.must_hurry() or not nodes.all_alive else limit_s
+        stop = [
+            *self.command,
+            "stop",
+            "-n",
+            nodefile,
+            "-i",
+            status_file,
+            "-c",
+            *(["-P"] if self.pdsh else []),
+        ]
+        beeond_node.await_end_of_start(self._folder(nodes), min(limit_s, beeond_node.MOST_SETTLING_S))
+        try:
+            nodes.within(limit_s).run_here(stop)
+        except StokerError as error:  # it waits for a host that is down, and then does nothing at all
+            say(f"each node will stop BeeOND by itself, because {error}")
+        nodes.show([*self.command, "stoplocal", "-i", status_file, "-c"])
+
+    def own_folder(self, nodes: Nodes, folder: Place) -> AbstractContextManager[object]:
+        if self.adopt:
+            return super().own_folder(nodes, folder)
+        return nullcontext(nodes.first.call(host.make_folder, folder.url))  # it goes with the file system
+
+    def furnish(self, nodes: Nodes, folder: Place) -> None:
+        if not self._striped:
+            return
+        mounted = next(iter(nodes.first.call(beegfs.management_of, folder.url).values()), beegfs.Management())
+        try:
+            nodes.first.run(self.stripes_command(folder.url, nodes.allocation.hosts[0], mounted))
+        except Cancelled:
+            raise
+        except StokerError as error:
+            if not re.search("(?i)permission|not permitted|privileges|root", str(error).partition("\n")[2]):
+                raise
+            raise SetupError(f"{error}\n{_STRIPES_REMEDY}") from None
+
+    def remarks(self, nodes: Nodes, facts: StorageFacts, settings: Settings) -> list[str]:
+        targets = self._servers(nodes)["storage"]
+        if self.adopt or (self.stripe_count or 0) <= targets:
+            return []
+        return [
+            f"stripe_count is {self.stripe_count}, but this BeeOND has {targets} targets, so files use {targets}"
+        ]
 
     def caches(self, nodes: Nodes) -> Caches:
         """The servers are the nodes themselves, and cache their data folders."""
@@ -146,12 +260,12 @@ class Beeond(Storage):
         return super().caches(nodes).model_copy(update=own)
 
     def describe(self, nodes: Nodes, data: Place) -> StorageFacts:
-        count = len(nodes.allocation.hosts)
+        servers = {} if self.adopt else self._servers(nodes)
         details = {
             "BeeOND version": self.version,
             "started by": "the prolog" if self.adopt else "the job",
-            "metadata servers": None if self.adopt else min(self.metadata_servers, count),
-            "storage servers": None if self.adopt else min(self.storage_servers or count, count),
+            "metadata servers": servers.get("meta"),
+            "storage servers": servers.get("storage"),
             "stripe count": self.stripe_count,
             "stripe size": self.stripe_size,
         }
@@ -166,29 +280,3 @@ def _shell_safe(path: str) -> str:
             f"BeeOND cannot safely use '{path}': give an absolute path of letters, digits and _./+-"
         )
     return path
-
-
-def _stop(nodes: Nodes, stop: list[str], stoplocal: list[str]) -> None:
-    try:
-        nodes.within(STOP_TIMEOUT_S).run_here(stop)
-    except StokerError as error:  # it does nothing at all if one host is down
-        say(f"each node will stop BeeOND by itself, because {error}")
-    nodes.show(stoplocal)
-
-
-def _make_folder(path: str) -> None:
-    os.mkdir(path, 0o700)
-
-
-@contextmanager
-def _stopped_afterwards(folder: str, stoplocal: list[str]) -> Iterator[None]:
-    """`beeond stop` can exit 0 with mounts left, so each node stops its own part too, and looks."""
-    with host.own_folder(folder):
-        # Made here so that they are the user's, who can then remove them.
-        os.mkdir(f"{folder}/data")
-        os.mkdir(f"{folder}/mount")
-        try:
-            yield
-        finally:
-            with suppress(StokerError):  # own_folder reports a mount that is left
-                commands.run(stoplocal, STOP_TIMEOUT_S)

@@ -110,14 +110,20 @@ class Fuse(Mounted, BucketAccess, HdfsAccess):
         environment = alluxio_environment(given) if alluxio else {}
         return [self._program, *preset.arguments(given, self.options)], environment
 
+    def _daemon(self, nodes: Nodes) -> fuse_daemon.DaemonSpec:
+        argv, environment = self.daemon_command(folder := self.folder(nodes))
+        source = self._behind or Place(url="/")
+        return fuse_daemon.DaemonSpec(
+            folder=folder, argv=argv, environment=environment, source=source, timeout_s=self.mount_timeout
+        )
+
     @contextmanager
     def up(self, nodes: Nodes) -> Iterator[Place]:
-        folder, behind = self.folder(nodes), self._behind or Place(url="/")
-        argv, environment = self.daemon_command(folder)
-        if behind.scheme:
-            nodes.call(urls.reach, behind)  # a daemon would turn the cause into "Input/output error"
-        nodes.show(argv)
-        with nodes.hold(fuse_daemon.installed, folder, argv, environment, behind, self.mount_timeout):
+        daemon, folder = self._daemon(nodes), self.folder(nodes)
+        if daemon.source.scheme:
+            nodes.call(urls.reach, daemon.source)  # a daemon would turn the cause into "Input/output error"
+        nodes.show(daemon.argv)
+        with nodes.hold(fuse_daemon.installed, daemon):
             self._mount_afresh(nodes)
             try:
                 yield self._root(nodes)
@@ -150,7 +156,7 @@ class Fuse(Mounted, BucketAccess, HdfsAccess):
     def scratch(self, nodes: Nodes, root: Place, name: str) -> Iterator[Place]:
         folder, place = self.folder(nodes), root / name
         with (
-            nodes.first.hold(fuse_daemon.own_folder_inside, folder, place.url),
+            nodes.first.hold(fuse_daemon.own_folder_inside, self._daemon(nodes), place.url),
             nodes.hold(fuse_daemon.stopped_afterwards, folder),  # or a late upload could bring a file back
         ):
             self.furnish(nodes, place)

@@ -1,6 +1,7 @@
 """A FUSE daemon on one node. It is a child of the node's agent, and so lives in a step that stays open."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -9,11 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from stoker.cluster import commands, host, signals
-from stoker.data import credentials, crew
+from stoker.cluster import cleanup, commands, host, signals
+from stoker.data import credentials
 from stoker.data.source import Place
 from stoker.errors import SetupError, StokerError
-from stoker.storage import urls
+from stoker.schema import Frozen
 from stoker.storage.fuse_presets import secret_environment
 from stoker.storage.mounted import mount_point
 
@@ -54,6 +55,7 @@ class _Daemon:
         deadline = time.monotonic() + self._timeout_s
         while not host.is_mounted(self.mount) and not self._ending():
             signals.raise_if_cancelled()
+            cleanup.still_working()
             if time.monotonic() > deadline:
                 raise StokerError(self.quoting(f"did not mount in {self._timeout_s:g} s (mount_timeout)"))
             time.sleep(signals.POLL_S)
@@ -117,17 +119,34 @@ class _Daemon:
                 commands.run([unmount_program(), "-u", "-z", self.mount], UNMOUNT_S)
 
 
+class DaemonSpec(Frozen):
+    folder: str
+    argv: list[str]
+    environment: dict[str, str]  # less the secret variables, which each node works out from `source`
+    source: Place
+    timeout_s: float
+
+
 _daemons: dict[str, _Daemon] = {}  # by folder
 
 
+def _daemon(spec: DaemonSpec) -> _Daemon:
+    """An agent that takes a lost one's place knows no daemon yet. Unmounting ends the one that is there."""
+    if spec.folder not in _daemons:
+        environment = {**os.environ, **spec.environment, **secret_environment(spec.source)}
+        _daemons[spec.folder] = _Daemon(spec.folder, spec.argv, environment, spec.timeout_s)
+    return _daemons[spec.folder]
+
+
+def _stop(spec: DaemonSpec) -> None:
+    _daemon(spec).stop()
+
+
 @contextmanager
-def installed(
-    folder: str, argv: list[str], environment: dict[str, str], source: Place, timeout_s: float
-) -> Iterator[None]:
+def installed(spec: DaemonSpec) -> Iterator[None]:
     """Starting is a call of its own, so that the clean-up is held before a cancelled start needs it."""
-    daemon = _Daemon(folder, argv, {**os.environ, **environment, **secret_environment(source)}, timeout_s)
-    _daemons[folder] = daemon
-    with mount_point(folder, daemon.stop):
+    _daemon(spec)
+    with mount_point(spec.folder, cleanup.Call.of(_stop, spec), [unmount_program(), "-u", "-z"]):
         yield
 
 
@@ -155,28 +174,24 @@ def stopped_afterwards(folder: str) -> Iterator[None]:
         _daemons[folder].stop()
 
 
+def _remove_inside(spec: DaemonSpec, path: str) -> None:
+    """Uses a new daemon: the old may be dead or hung, and has not seen other nodes' files."""
+    _daemon(spec).start()
+    try:
+        host.remove_own(path)
+    finally:
+        _stop(spec)
+
+
 @contextmanager
-def own_folder_inside(folder: str, path: str) -> Iterator[None]:
-    """It is removed through a new daemon: the old may be dead or hung, and has not seen other nodes' files."""
-
-    def remove() -> None:
-        with suppress(FileNotFoundError):
-            os.lstat(path)  # remove_own would take any error for its absence
-            host.remove_own(path)
-
+def own_folder_inside(spec: DaemonSpec, path: str) -> Iterator[None]:
     try:
         os.makedirs(path, 0o700)  # a bucket's prefix is no folder until it holds something
     except OSError as error:
         raise SetupError(
-            _daemons[folder].quoting(f"cannot make a folder in its mount: {error.strerror}")
+            _daemon(spec).quoting(f"cannot make a folder in its mount: {error.strerror}")
         ) from None
-    try:
+    inside = os.path.relpath(path, f"{spec.folder}/mount")
+    removal = f"rm -r MOUNT/{shlex.quote(inside)}  # with the storage mounted at MOUNT"
+    with cleanup.owned(f"{inside} in the storage", removal, cleanup.Call.of(_remove_inside, spec, path)):
         yield
-    finally:
-        try:
-            mount_afresh(folder)
-            crew.within(urls.REMOVE_S, "deleting", remove)
-        except (StokerError, OSError) as error:
-            raise StokerError(
-                f"left {os.path.basename(path)} in the storage, for you to delete: {error}"
-            ) from None

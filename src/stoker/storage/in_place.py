@@ -11,6 +11,10 @@ from stoker.storage.lasting import Lasting
 class InPlace(Lasting):
     place: Place
 
+    @property
+    def on_node_disk(self) -> bool:
+        return not self.place.scheme
+
     def check(self) -> None:
         library_for(self.place)
 

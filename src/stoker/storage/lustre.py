@@ -1,20 +1,22 @@
 """Lustre: a mount that the site has, or one that the job makes."""
 
+import errno
 import os
+import shlex
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from stoker import units
-from stoker.cluster import commands, host
+from stoker.cluster import cleanup, commands, host
 from stoker.cluster.nodes import Nodes
 from stoker.data.cache import Caches
 from stoker.data.source import Place, place_of
 from stoker.errors import SetupError, StokerError
-from stoker.record import StorageFacts
+from stoker.record import Settings, StorageFacts
 from stoker.schema import Size
 from stoker.site import expand
 from stoker.storage import lustre_facts
@@ -36,8 +38,6 @@ class Lustre(Mounted):
     stripe_count: Annotated[int, BeforeValidator(_stripes, int | str)] | None = None  # -1 is all targets
     stripe_size: Size | None = None
     pool: str | None = None
-
-    _counted: dict[str, dict[str, int]] = PrivateAttr(default_factory=dict)  # by job, before it measured
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -111,9 +111,27 @@ class Lustre(Mounted):
         found = list(nodes.call(lustre_facts.drop_locks_command, self._root(nodes), lctl).values())
         return found[0] if all(found) else None
 
+    def _client(self, nodes: Nodes) -> lustre_facts.Client:
+        found = nodes.first.call(lustre_facts.client, self._root(nodes), self._as_root("lctl")[-1])
+        return next(iter(found.values()), lustre_facts.Client())
+
     def caches(self, nodes: Nodes) -> Caches:
         drop_locks = self._drop_locks(nodes)
-        return super().caches(nodes).model_copy(update={"node_commands": [drop_locks] if drop_locks else []})
+        own = {
+            "node_commands": [drop_locks] if drop_locks else [],
+            "keeps_locks": not drop_locks,
+            "direct_from_bytes": self._client(nodes).direct_from_bytes,
+        }
+        return super().caches(nodes).model_copy(update=own)
+
+    def counters(self, nodes: Nodes, data: Place) -> dict[str, int]:
+        each = list(nodes.call(lustre_facts.client_counts, data.url, self._as_root("lctl")).values())
+        if not each or None in each:
+            return {}
+        return {
+            f"client {name}": sum((counts or {}).get(name, 0) for counts in each)
+            for name in lustre_facts.COUNTERS
+        }
 
     def describe(self, nodes: Nodes, data: Place) -> StorageFacts:
         details, counters = next(iter(nodes.first.call(lustre_facts.targets, data.url).values()), ({}, {}))
@@ -121,27 +139,61 @@ class Lustre(Mounted):
         details["client locks"] = (
             "can be dropped" if self._drop_locks(nodes) else "kept: lctl needs root or 'sudo'"
         )
-        each = list(nodes.call(lustre_facts.client_counts, data.url, self._as_root("lctl")).values())
-        if all(counts is not None for counts in each):
-            now = {
-                name: sum((counts or {}).get(name, 0) for counts in each) for name in lustre_facts.COUNTERS
-            }
-            before = self._counted.setdefault(nodes.tag, now)
-            counters |= {
-                f"client {name}": f"{now[name] - before[name]:,}" for name in now if before is not now
-            }
-        else:
+        if not self.counters(nodes, data):
             counters["client counters"] = "not readable: lctl needs root or 'sudo'"
         return super().describe(nodes, data).model_copy(update={"details": details, "counters": counters})
+
+    def remarks(self, nodes: Nodes, facts: StorageFacts, settings: Settings) -> list[str]:
+        remarks, client = [], self._client(nodes)
+        stripes = facts.details.get("stripe count", "")
+        if stripes.isdigit() and self.stripe_count not in (None, 0, -1, int(stripes)):
+            osts = facts.details.get("OSTs", "some")
+            remarks += [
+                f"stripe_count is {self.stripe_count}, but the files lie on {stripes} of the {osts} OSTs"
+            ]
+        if settings.direct:
+            return remarks
+        if settings.shuffle == "records" and client.version and client.version < (2, 17):
+            remarks += [
+                "before 2.17 Lustre ignores the hint that reads are random, so its read-ahead may fetch more than "
+                "was read. --direct turns read-ahead off"
+            ]
+        if (threshold := client.direct_from_bytes) and settings.read_bytes >= threshold:
+            remarks += [f"this Lustre turns reads of {units.format_block(threshold)} or more into direct I/O"]
+        return remarks
+
+    def fault(self, nodes: Nodes, root: Place, error: str) -> str | None:
+        """Many sites keep old OSTs deactivated, so those are named only for the error that they cause."""
+        views = nodes.call(lustre_facts.osts, root.url).values()
+        silent = {index for view in views for index in view.silent}
+        deactivated = {
+            index for view in views for index in view.deactivated if os.strerror(errno.ESHUTDOWN) in error
+        }
+        faults = [f"OST {index} (OST{index:04x}) does not answer" for index in sorted(silent)]
+        faults += [f"OST {index} (OST{index:04x}) is deactivated" for index in sorted(deactivated - silent)]
+        return f"Lustre's {', '.join(faults[:8])}" if faults else None
+
+    def own_folder(self, nodes: Nodes, folder: Place) -> AbstractContextManager[object]:
+        if self.path:
+            return super().own_folder(nodes, folder)
+        # The job's own mount is gone by the time that anyone reads about a folder that was left.
+        source, name = expand(self.source or ""), os.path.basename(folder.url)
+        mount = f"mount=$(mktemp -d) && sudo mount -t lustre {shlex.quote(source)} $mount"
+        removal = f"{mount} && rm -rf $mount/{name} && sudo umount $mount"
+        return nodes.first.hold(host.own_folder, folder.url, f"{source}/{name}", removal)
+
+
+def _unmount(mount: str, umount: list[str]) -> None:
+    """--force fails the requests that wait for a dead server, and so frees whatever hangs on them."""
+    for flags in ([], ["--force"], ["--lazy"]):
+        if host.is_mounted(mount):
+            with suppress(StokerError):
+                commands.run([*umount, *flags, "--no-canonicalize", mount], UNMOUNT_S)
 
 
 @contextmanager
 def _unmounted_afterwards(folder: str, umount: list[str]) -> Iterator[None]:
-    def unmount() -> None:
-        for flags in ([], ["--lazy", "--no-canonicalize"]):  # it is busy, or its servers are gone
-            if host.is_mounted(f"{folder}/mount"):
-                with suppress(StokerError):
-                    commands.run([*umount, *flags, f"{folder}/mount"], UNMOUNT_S)
-
-    with mount_point(folder, unmount):
+    with mount_point(
+        folder, cleanup.Call.of(_unmount, f"{folder}/mount", umount), [*umount, "--force", "--lazy"]
+    ):
         yield

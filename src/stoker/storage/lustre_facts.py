@@ -7,6 +7,7 @@ import re
 from stoker.cluster import commands
 from stoker.data.source import Place, connect
 from stoker.errors import Cancelled, StokerError
+from stoker.schema import Frozen
 
 COUNTERS = ("read_bytes", "open", "getattr")
 ASK_S = 30
@@ -29,8 +30,9 @@ def _binary(size: str) -> str:
 
 def parse_layout(text: str) -> dict[str, str]:
     """From `lfs getstripe --yaml FILE`. A progressive layout has a count and a size for each extent."""
-    counts = re.findall(r"stripe_count:\s+(-?\d+)", text)
-    sizes = [_binary(size) for size in re.findall(r"stripe_size:\s+(\d+)", text)]
+    parts = re.findall(r"stripe_count:\s+(-?\d+)\s+\w*stripe_size:\s+(\d+)(\s+\w*pattern:\s+mdt)?", text)
+    counts = ["on the metadata server" if on_mdt else count for count, _, on_mdt in parts]
+    sizes = [_binary(size) for _, size, on_mdt in parts if not on_mdt]
     ends = [_binary(end) for end in re.findall(r"e_end:\s+(\d+)", text)]
     extents = [f"{count} up to {end}" if end else count for count, end in itertools.zip_longest(counts, ends)]
     found = {
@@ -41,17 +43,35 @@ def parse_layout(text: str) -> dict[str, str]:
     return {name: value for name, value in found.items() if value}
 
 
-def parse_fill(text: str) -> tuple[dict[str, str], dict[str, str]]:
-    """From `lfs df`. A target that does not answer has a line with no figures."""
-    fill = {int(index): int(used) for used, index in re.findall(r"(\d+)% .*\[OST:(\d+)\]", text)}
-    silent = [int(index, 16) for index in re.findall(r"(?m)^\S*OST([0-9a-f]{4})\S*\s*: ", text)]
+class Osts(Frozen):
+    """A file system's object storage targets as one client sees them, by their index."""
+
+    fill: dict[int, int] = {}  # in percent, of those that answer
+    silent: list[int] = []
+    deactivated: list[int] = []
+
+
+def parse_osts(listed: str, usage: str) -> Osts:
+    """From `lfs osts` and `lfs df`. The second has no figures for a silent target, and omits a deactivated one."""
+    fill = {int(index): int(used) for used, index in re.findall(r"(\d+)% .*\[OST:(\d+)\]", usage)}
+    deactivated = {int(index) for index in re.findall(r"(?m)^(\d+): \S+ INACTIVE", listed)}
+    silent = {int(index, 16) for index in re.findall(r"(?m)^\S*OST([0-9a-f]{4})\S*\s*: ", usage)}
+    return Osts(fill=fill, silent=sorted(silent - deactivated), deactivated=sorted(deactivated))
+
+
+def osts(folder: str) -> Osts:
+    return parse_osts(_ask("lfs", "osts", folder) or "", _ask("lfs", "df", "--lazy", folder) or "")
+
+
+def describe_osts(found: Osts) -> tuple[dict[str, str], dict[str, str]]:
+    fill, unreachable = found.fill, sorted(found.silent + found.deactivated)
     if not fill:
         return {}, {}
     fullest = max(fill, key=fill.__getitem__)
     counters = {"OST fill": f"{min(fill.values())}% to {fill[fullest]}% (OST {fullest})"}
-    if silent:
-        counters["unreachable OSTs"] = ", ".join(map(str, silent))
-    return {"OSTs": str(len(fill) + len(silent))}, counters
+    if unreachable:
+        counters["unreachable OSTs"] = ", ".join(map(str, unreachable))
+    return {"OSTs": str(len({*fill, *unreachable}))}, counters
 
 
 def parse_counts(text: str) -> dict[str, int]:
@@ -67,7 +87,7 @@ def targets(folder: str) -> tuple[dict[str, str], dict[str, str]]:
     some = list(itertools.islice(connect(Place(url=folder)).list(), SAMPLED_FILES))
     largest = max(some, key=lambda entry: entry.size, default=None)
     layout = _ask("lfs", "getstripe", "--yaml", f"{folder}/{largest.name}") if largest else None
-    details, counters = parse_fill(_ask("lfs", "df", "--lazy", folder) or "")
+    details, counters = describe_osts(osts(folder))
     return parse_layout(layout or "") | details, counters
 
 
@@ -75,6 +95,26 @@ def _instance(folder: str) -> str | None:
     """NAME-ADDRESS, which tells this mount from the node's others."""
     found = re.match(r"[\w-]+-[0-9a-f]+(?=\s)", _ask("lfs", "getname", folder) or "")
     return found[0] if found else None
+
+
+class Client(Frozen):
+    """How this node's client reads. Any user may ask."""
+
+    version: tuple[int, int] | None = None
+    direct_from_bytes: int | None = None  # with hybrid I/O, reads of this size or more go direct
+
+
+def client(folder: str, lctl: str) -> Client:
+    def parameter(name: str) -> str:
+        return (_ask(lctl, "get_param", "-n", name) or "").strip()
+
+    version, instance = re.search(r"(\d+)\.(\d+)", parameter("version")), _instance(folder)
+    hybrid = parameter(f"llite.{instance}.hybrid_io") == "1"
+    threshold = parameter(f"llite.{instance}.hybrid_io_read_threshold_bytes") if hybrid else ""
+    return Client(
+        version=(int(version[1]), int(version[2])) if version else None,
+        direct_from_bytes=int(threshold) if threshold.isdigit() else None,
+    )
 
 
 def client_counts(folder: str, lctl: list[str]) -> dict[str, int] | None:

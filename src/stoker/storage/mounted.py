@@ -1,10 +1,11 @@
 """What the kinds that a job mounts for itself share."""
 
 import os
-from collections.abc import Callable, Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from stoker.cluster import host
+from stoker.cluster import cleanup, host
 from stoker.cluster.nodes import Nodes
 from stoker.data.source import Place, place_of
 from stoker.schema import Seconds
@@ -30,15 +31,19 @@ class Mounted(Lasting):
         return data.below(place_of(expand(self.alias))) if self.alias else None
 
 
+def _take_down(folder: str, unmount: cleanup.Call) -> None:
+    unmount.make()
+    # First and alone: a mount that is still on its way then fails, and is never taken for our folder.
+    with suppress(OSError):  # remove_own reports a mount that is left
+        os.rmdir(f"{folder}/mount")
+    host.remove_own(folder)
+
+
 @contextmanager
-def mount_point(folder: str, unmount: Callable[[], None]) -> Iterator[None]:
-    """Makes `folder` and `folder`/mount. Afterwards it calls `unmount`, and removes them."""
-    with host.own_folder(folder):
+def mount_point(folder: str, unmount: cleanup.Call, by_hand: Sequence[str]) -> Iterator[None]:
+    """Makes `folder` and `folder`/mount. Afterwards it unmounts that, and removes them."""
+    removal = f"{shlex.join([*by_hand, f'{folder}/mount'])}; rm -rf --one-file-system {shlex.quote(folder)}"
+    host.make_folder(folder)
+    with cleanup.owned(f"the mount in {folder}", removal, cleanup.Call.of(_take_down, folder, unmount)):
         os.mkdir(f"{folder}/mount")
-        try:
-            yield
-        finally:
-            unmount()
-            # First and alone: a mount that is still on its way then fails, and is never taken for our folder.
-            with suppress(OSError):  # own_folder reports a mount that is left
-                os.rmdir(f"{folder}/mount")
+        yield

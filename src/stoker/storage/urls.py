@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from stoker.cluster import cleanup
 from stoker.cluster.nodes import Nodes
 from stoker.data import crew
 from stoker.data.source import Place, connect_remote
@@ -11,7 +12,6 @@ from stoker.errors import SetupError, StokerError
 
 ANSWER_S = 100
 GLANCE_S = 20
-REMOVE_S = 550  # under the driver's wait for a clean-up
 
 
 def reach(place: Place, timeout_s: float = ANSWER_S) -> None:
@@ -22,20 +22,46 @@ def reach(place: Place, timeout_s: float = ANSWER_S) -> None:
         raise SetupError(str(error)) from None
 
 
+def _empty(place: Place) -> None:
+    connect_remote(place).remove(cleanup.still_working)
+
+
+def _removal(place: Place) -> list[str]:
+    """Returns the command of the store's own tool that deletes all below a place."""
+    if place.scheme == "hdfs":
+        return ["hdfs", "dfs", "-rm", "-r", "-skipTrash", place.url]
+    if place.scheme in ("gs", "gcs"):
+        return ["gcloud", "storage", "rm", "-r", f"gs://{place.authority}/{place.path}/"]
+    if place.scheme in ("az", "azure"):
+        return [
+            "az",
+            "storage",
+            "blob",
+            "delete-batch",
+            "--source",
+            place.authority,
+            "--pattern",
+            f"{place.path}/*",
+        ]
+    endpoint = place.options.get("endpoint")
+    return [
+        "aws",
+        "s3",
+        "rm",
+        "--recursive",
+        *([f"--endpoint-url={endpoint}"] if endpoint else []),
+        f"{place.url}/",
+    ]
+
+
 @contextmanager
 def own_prefix(place: Place) -> Iterator[None]:
     """A prefix that holds nothing yet, emptied afterwards."""
     assert re.search(r"/stoker-\d+-[0-9a-f]{8}[^/]*$", place.url), place.url
-    source = connect_remote(place)
-    if next(source.list(), None):
+    if next(connect_remote(place).list(), None):
         raise SetupError(f"{place.url} holds files already, which are not this job's to delete: run it again")
-    try:
+    with cleanup.owned(place.url, _removal(place), cleanup.Call.of(_empty, place)):
         yield
-    finally:
-        try:
-            crew.within(REMOVE_S, "deleting", source.remove)
-        except (StokerError, OSError) as error:
-            raise StokerError(f"left {place.url} in place, for you to delete: {error}") from None
 
 
 def _facts(place: Place) -> tuple[dict[str, str], dict[str, str]]:

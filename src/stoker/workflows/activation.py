@@ -11,8 +11,9 @@ SET_BEFORE = "STOKER_ACTIVATED"  # names what the last activation set, so that t
 
 def variables(site_name: str) -> dict[str, str]:
     site = load_checked_site(site_name)
+    keys = site.slurm.model_dump(exclude_none=True)
     slurm = {
-        f"SBATCH_{key.upper()}": value for key, value in site.slurm.model_dump(exclude_none=True).items()
+        f"SBATCH_{'MEM_PER_NODE' if key == 'mem' else key.upper()}": value for key, value in keys.items()
     }
     return {"STOKER_SITE": str(site_file(site_name)), **slurm, SET_BEFORE: " ".join(slurm)}
 

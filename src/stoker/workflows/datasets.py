@@ -12,8 +12,9 @@ from typing import Annotated
 from pydantic import Field
 
 from stoker.cluster import allocation, host, signals
-from stoker.cluster.launch import Launch, check_launcher, run_ranks
+from stoker.cluster.launch import Launch, check_launcher
 from stoker.cluster.nodes import connect as connect_nodes
+from stoker.cluster.supervisor import Supervisor
 from stoker.data import manifest
 from stoker.data.decoding import decoder
 from stoker.data.listing import Listing, list_dataset
@@ -25,6 +26,7 @@ from stoker.errors import SetupError, StokerError
 from stoker.log import Every, say
 from stoker.record import Settings
 from stoker.schema import Config, Count, Size, Whole
+from stoker.site import Site
 from stoker.storage import find_data, load_checked_site
 from stoker.units import format_size
 from stoker.workload import Format, Workload, load_workload
@@ -101,8 +103,8 @@ def _claim(folder: Path, recipe: Recipe, expected_bytes: int) -> None:
     manifest.save(folder, Manifest(recipe=recipe))
 
 
-def _nodes_memory(granted: allocation.Allocation) -> int:
-    with connect_nodes(granted) as nodes:
+def _nodes_memory(site: Site, granted: allocation.Allocation) -> int:
+    with connect_nodes(granted, timeouts=site.timeouts) as nodes:
         return sum(node.memory_bytes for node in nodes.call(host.describe, Path("/")).values())
 
 
@@ -124,7 +126,7 @@ def make(folder: Path, options: MakeOptions) -> Manifest:
         recipe = _derived(options, workload, origin.url, found)
         expected_bytes = found.bytes * (options.copies if options.replicate else 1)
     else:
-        recipe = _generated(options, workload, _nodes_memory(granted) if options.memory_times else 0)
+        recipe = _generated(options, workload, _nodes_memory(site, granted) if options.memory_times else 0)
         expected_bytes = recipe.files * recipe.samples_per_file * recipe.sample_bytes
     _claim(folder, recipe, expected_bytes)
     granted = granted.with_ranks(min(options.ranks or sum(granted.cpus), recipe.files))
@@ -139,11 +141,8 @@ def make(folder: Path, options: MakeOptions) -> Manifest:
     (work / "plan").write_text(plan.model_dump_json())
     visible = [str(folder), *([origin.url] if origin and not origin.scheme else [])]
     with signals.caught():
-        run_ranks(
-            Launch(site, granted, ["make", str(work / "plan")], folders=visible),
-            work / "ranks.log",
-            SILENCE_S,
-        )
+        launch = Launch(site, granted, "make", str(work / "plan"), folders=visible)
+        Supervisor(launch, work / "ranks.log", SILENCE_S).run()
     shutil.rmtree(work)
     made = manifest.load(folder)
     assert made

@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from stoker import SHIPPED
-from stoker.cluster import commands, darshan, host, slurm
+from stoker.cluster import commands, darshan, host, mpi, slurm
 from stoker.data import crew
 from stoker.data.cache import IN_MEMORY, ON_DEVICE
 from stoker.data.source import connect
@@ -24,8 +23,6 @@ from stoker.storage.base import Storage
 from stoker.storage.urls import GLANCE_S
 
 State = Literal["ok", "lacks", "broken"]  # what is only lacking stops some commands, and not a run
-
-_MPI = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.Get_library_version())"
 
 
 @dataclass(frozen=True)
@@ -66,6 +63,10 @@ def _submission(site: Site) -> str:
             raise _Lacks(
                 f"{reason}. The training jobs need other flags here, such as --gres or --time"
             ) from None
+    if not site.slurm.mem and (limit := slurm.memory_limit(site.slurm.partition)):
+        raise _Lacks(
+            f"the job templates' --mem=0 is over this cluster's MaxMemPerNode: set slurm.mem to {limit}"
+        )
     return "Slurm would accept the job templates"
 
 
@@ -79,15 +80,6 @@ def _launcher(site: Site, has_slurm: bool) -> str:
         return f"srun --mpi={site.launcher.mpi}"
     commands.require("mpirun", "install Open MPI, or use env/run")
     return "mpirun"
-
-
-def _mpi() -> str:
-    try:
-        return commands.run([sys.executable, "-c", _MPI]).split(",")[0].strip()
-    except StokerError as error:
-        raise SetupError(
-            f"mpi4py cannot load MPI: install Open MPI.\n{str(error).splitlines()[-1]}"
-        ) from None
 
 
 def _training(site: Site) -> str:
@@ -111,6 +103,8 @@ def _training(site: Site) -> str:
 
 def _darshan(site: Site) -> str:
     if library := darshan.find_library(site):
+        if mismatch := darshan.mismatch(library, site):
+            raise _Lacks(f"runs will have no Darshan log, since the one {mismatch}")
         return library
     raise _Lacks("runs will have no Darshan log: put darshan-config on the path, or set darshan.library")
 
@@ -133,10 +127,12 @@ def _command(words: list[str]) -> str:
     return shlex.join(words)
 
 
-def _storage(storage: Storage) -> str:
+def _storage(site: Site, storage: Storage) -> str:
     storage.check()
     if (command := getattr(storage, "command", None)) and not getattr(storage, "adopt", None):
         _command(command[:3] if command[0] == "sudo" else command[:1])
+    if why_warm := storage.why_warm(site):
+        raise _Lacks(why_warm)
     provable = storage.layout != "spread" or storage.kind == "beeond"
     if path := getattr(storage, "path", None):
         provable = provable or host.mount_of(expand(path)).type in ON_DEVICE
@@ -171,7 +167,7 @@ def _checks(site: Site) -> Iterator[tuple[str, Callable[[], str]]]:
         yield "jobs", partial(_submission, site)
     yield "launcher", partial(_launcher, site, bool(groups))
     if not site.container:
-        yield "MPI", _mpi
+        yield "MPI", mpi.library_version
     yield "training", partial(_training, site)
     yield "Darshan", partial(_darshan, site)
     yield "probes", _probe_tool
@@ -179,7 +175,7 @@ def _checks(site: Site) -> Iterator[tuple[str, Callable[[], str]]]:
         if words := getattr(site, key):
             yield key, partial(_command, words)
     for name, storage in storages(site).items():
-        yield f"storage {name}", partial(_storage, storage)
+        yield f"storage {name}", partial(_storage, site, storage)
     for name in site.datasets:
         yield f"dataset {name}", partial(_dataset, site, name)
     yield "results", partial(_results, site)

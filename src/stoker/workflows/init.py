@@ -56,7 +56,11 @@ def _storages(mounts: Sequence[Mount], features: Sequence[str]) -> Iterator[str]
 
 
 def site_config(
-    group: NodeGroup | None, plugins: Sequence[str], mounts: Sequence[Mount], gres: bool = False
+    group: NodeGroup | None,
+    plugins: Sequence[str],
+    mounts: Sequence[Mount],
+    gres: bool = False,
+    mem: str | None = None,
 ) -> str:
     """`gres` is for job templates that were there already, and so ask for their own number of GPUs."""
     lines = [
@@ -67,6 +71,10 @@ def site_config(
         if gres and group.gpus not in (0, TEMPLATE_GPUS):
             lines += [
                 f"  gres: gpu:{group.gpus}  # for every job: submit those that need no GPU with --gres=none"
+            ]
+        if mem:
+            lines += [
+                f"  mem: {mem}  # the partition's MaxMemPerNode, which the templates' --mem=0 would exceed"
             ]
         beeond = [feature for feature in group.features if "beeond" in feature.lower()]
         lines += [
@@ -108,7 +116,8 @@ def init(folder: Path, name: str | None) -> tuple[Path, list[Path], list[Path]]:
     cluster, group, plugins = _cluster()
     config = Path("site-configs", f"{name or cluster}.yaml")
     files = dict(_shipped(group.gpus if group and group.gpus else TEMPLATE_GPUS))
-    files[config] = site_config(group, plugins, host.mounts(), gres=(folder / "jobs").exists())
+    mem = slurm.memory_limit(group.partition) if group else None
+    files[config] = site_config(group, plugins, host.mounts(), gres=(folder / "jobs").exists(), mem=mem)
     kept = [path for path in files if os.path.lexists(folder / path)]
     written = [path for path in files if path not in kept]
     for path in written:

@@ -26,7 +26,7 @@ from stoker.storage import load_checked_site, storage_named
 from stoker.storage.base import Storage
 from stoker.storage.in_place import InPlace
 from stoker.units import format_block, format_number, format_rate
-from stoker.workflows.run import reported
+from stoker.workflows.reporting import reported
 
 DECODE_S = 30
 
@@ -89,7 +89,7 @@ def _probing(name: ProbeName, tool: str, site: Site, target: Target, out: Path |
     with (
         reported(folder),
         open_journal(folder, site, granted, kind="probe", probe=result) as journal,
-        job.on_nodes(journal, granted) as (nodes, stack),
+        job.on_nodes(journal, site, granted) as (nodes, stack),
     ):
         yield _Probe(site, storage, journal, nodes, stack, target.storage)
 

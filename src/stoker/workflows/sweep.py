@@ -8,7 +8,7 @@ import subprocess
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from stoker.cluster import commands, host, signals
 from stoker.cluster.nodes import undoing
 from stoker.errors import SetupError, StokerError
 from stoker.log import say
-from stoker.record import FILE_NAME, Record, StorageFacts, load_record, save_record
+from stoker.record import FILE_NAME, UNFINISHED, Record, StorageFacts, load_record, save_record
 from stoker.site import expand, site_file
 from stoker.storage import load_checked_site
 from stoker.sweep_plan import load_plan
@@ -30,6 +30,7 @@ from stoker.workflows.sweep_jobs import (
     log_file,
     node_hours,
     point_command,
+    release_commands,
     report_command,
 )
 
@@ -80,7 +81,10 @@ def _outcome(folder: Path, job: Job) -> tuple[str, str]:
             record = load_record(folder / job.name)
         except SetupError as error:
             return "failed", str(error)
-        return record.status, (record.error or "") if record.finished else f"it was killed; see {log}"
+        return (
+            record.status,
+            f"it was killed; see {log}" if record.error == UNFINISHED else record.error or "",
+        )
     if job.refusal:
         return "failed", f"Slurm refused it: {job.refusal}"
     if log.exists():
@@ -117,12 +121,21 @@ def _submit(sweep: Sweep, folder: Path, chosen: Sequence[Job]) -> None:
     jobs |= {job.name: job.model_copy(update={"id": None, "refusal": None}) for job in chosen}
     taken: list[Job] = []
     possible: set[tuple[str, ...]] = set()
+    report_id: str | None = None
 
-    def save(report_id: str | None = None) -> None:
+    def save() -> None:
         sweep.model_copy(update={"jobs": list(jobs.values()), "report_id": report_id}).save(folder)
 
+    def release_report() -> None:
+        for command in release_commands(str(report_id), taken):
+            _slurm(sweep, command)
+
     save()
-    with signals.caught(), undoing(lambda: save(_sbatch(sweep, report_command(sweep, folder, taken)))):
+    with signals.caught(), ExitStack() as stack:
+        # First, so that a limit on submitted jobs costs the last points, and not the night's check.
+        report_id = _sbatch(sweep, report_command(sweep, folder))
+        stack.enter_context(undoing(release_report))
+        save()
         for job in (jobs[each.name] for each in chosen):
             signals.raise_if_cancelled()
             try:

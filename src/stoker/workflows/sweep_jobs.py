@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from stoker.cluster import slurm
 from stoker.data.source import FILE_READ_BYTES, place_of
 from stoker.errors import SetupError
 from stoker.options import settings_for
@@ -88,7 +89,20 @@ def _check(point: Point, site: Site) -> None:
         raise SetupError(f"no data: set 'data', or name '{workload.dataset}' in the site config's datasets")
 
 
-def _resources(point: Point, site: Site, minutes: int) -> list[str]:
+def _sets_memory(options: Sequence[str]) -> bool:
+    return any(option.startswith("--mem") and not option.startswith("--mem-bind") for option in options)
+
+
+def _memory(plan: SweepPlan, site: Site) -> list[str]:
+    """Asks for all of each node's memory that the cluster allows, unless the plan or the site has chosen."""
+    if _sets_memory(plan.sbatch) or site.slurm.mem or os.environ.get("SBATCH_MEM_PER_NODE"):
+        return []
+    in_plan = re.findall(r"(?:^| )(?:--partition[= ]|-p ?)(\S+)", " ".join(plan.sbatch))
+    partition = in_plan[-1] if in_plan else os.environ.get("SBATCH_PARTITION", site.slurm.partition)
+    return [f"--mem={slurm.memory_limit(partition) or 0}"]
+
+
+def _resources(point: Point, site: Site, minutes: int, memory: Sequence[str]) -> list[str]:
     tasks = -(-point.ranks // point.nodes) if point.ranks else point.ranks_per_node or site.gpus.per_node
     needs_gpus = point.probe in ("gds", "decode") if point.probe else point.mode == "train"
     site_decides = site.slurm.gres or os.environ.get("SBATCH_GRES")
@@ -97,7 +111,7 @@ def _resources(point: Point, site: Site, minutes: int) -> list[str]:
         f"--ntasks-per-node={tasks}",
         *([f"--gres=gpu:{tasks}"] if needs_gpus and not site_decides else []),
         "--exclusive",
-        "--mem=0",
+        *memory,
         f"--time={minutes}",
         # Slurm may signal a minute early, which would leave a short job no time at all.
         *([f"--signal=B:USR1@{min(180, minutes * 6)}"] if minutes >= 5 else []),
@@ -113,13 +127,14 @@ def jobs_of(plan: SweepPlan, site: Site, where: str) -> list[Job]:
             _check(point, site)
         except SetupError as error:
             raise SetupError(f"{where}: at {label}: {error}") from None
+    memory = _memory(plan, site)
     return [
         Job(
             name=f"{number:03}-{_plain(label)[:80]}" + (f"-r{repeat}" if plan.repeats > 1 else ""),
             storage=point.storage,
             nodes=point.nodes,
             minutes=(minutes := math.ceil(point.time_limit / 60)),
-            resources=_resources(point, site, minutes),
+            resources=_resources(point, site, minutes, memory),
             arguments=point.arguments(),
         )
         for repeat in range(1, plan.repeats + 1)
@@ -158,8 +173,15 @@ def point_command(sweep: Sweep, folder: Path, job: Job, earlier: Sequence[Job]) 
     return _sbatch(sweep, log_file(folder, job.name), [*job.resources, *options], arguments)
 
 
-def report_command(sweep: Sweep, folder: Path, earlier: Sequence[Job]) -> list[str]:
-    options = [f"--job-name={sweep.report_name}", "--nodes=1", "--ntasks=1", "--mem=4G"]
+def report_command(sweep: Sweep, folder: Path) -> list[str]:
+    """It waits for `release_commands`. It is not held, so that it still runs if they never come."""
+    options = [f"--job-name={sweep.report_name}", "--nodes=1", "--ntasks=1", "--begin=now+6hours"]
+    options += [] if _sets_memory(sweep.sbatch) else ["--mem=4G"]
     options += [f"--time={REPORT_MINUTES}", *(["--mail-type=FAIL"] if sweep.check else [])]
-    options += [f"--dependency=afterany:{':'.join(str(job.id) for job in earlier)}"] if earlier else []
     return _sbatch(sweep, log_file(folder, "report"), options, ["sweep", "--finish", str(folder)])
+
+
+def release_commands(report_id: str, earlier: Sequence[Job]) -> list[list[str]]:
+    """They let the report's job start once the others have ended."""
+    changes = [f"Dependency=afterany:{':'.join(str(job.id) for job in earlier)}"] if earlier else []
+    return [["scontrol", "update", f"JobId={report_id}", change] for change in [*changes, "StartTime=now"]]

@@ -16,7 +16,7 @@ from stoker.record import Validation, Verdict
 from stoker.request import Request, check_request
 from stoker.schema import Count, Seconds, Whole
 from stoker.units import format_rate, format_seconds, format_size
-from stoker.workflows.run import reported
+from stoker.workflows.reporting import reported
 from stoker.workflows.validate.outcome import conclude, flaw
 from stoker.workflows.validate.search import MAX_SIZES, Search
 from stoker.workflows.validate.trials import SPARE, Trials

@@ -1,6 +1,7 @@
 #!/bin/bash
-# usage: .ci/servers [gcs] [alluxio]
-# Installs the servers that the storage tests start, on Debian. The two named ones are slow to get, and optional.
+# usage: tests/support/install.sh [gcs] [alluxio] [kernel]
+# Installs what the tests need, on Debian or Ubuntu. pytest runs it. The named ones are slow to get, and optional.
+# Without root, or sudo with no password, it leaves out whatever needs one of apt's packages.
 set -euo pipefail
 home=${STOKER_SERVERS:-$HOME/.cache/stoker-servers}
 mkdir -p "$home"
@@ -12,16 +13,21 @@ HADOOP=3.5.0
 FAKE_GCS=1.56.0
 ALLUXIO=2.9.3
 
+has() { PATH=$PATH:/usr/sbin:/sbin command -v "$1" >/dev/null; }
+
+as_root=(env DEBIAN_FRONTEND=noninteractive)
+[ "$(id -u)" = 0 ] || as_root=(sudo -n "${as_root[@]}")
+
 # Takes PROGRAM:PACKAGE pairs.
 debian() {
-    local pair missing=() sudo=()
+    local pair missing=()
     for pair in "$@"; do
-        command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
+        has "${pair%:*}" || missing+=("${pair#*:}")
     done
-    [ ${#missing[@]} -gt 0 ] || return 0
-    [ "$(id -u)" = 0 ] || sudo=(sudo)
-    "${sudo[@]}" apt-get update -qq
-    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}"
+    { [ ${#missing[@]} -gt 0 ] && has apt-get && "${as_root[@]}" true 2>/dev/null; } || return 0
+    echo "installing ${missing[*]}"
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
 # Takes a folder, then GROUP:ARTIFACT:VERSION.
@@ -57,28 +63,55 @@ install_hdfs() { jars "$1" org.apache.hadoop:hadoop-{common,hdfs,hdfs-client}:"$
 install_gcs() { GOBIN=$1 go install "github.com/fsouza/fake-gcs-server@v$2"; }
 install_alluxio() { jars "$1" org.alluxio:alluxio-{core-server-master,core-server-worker,integration-fuse,underfs-local}:"$2"; }
 
+# These are unpacked for the virtual machine alone: installed here, their servers would listen on the network.
+install_kernel() {
+    local package
+    mkdir -p "$1"/{packages/partial,root/usr/{bin,sbin,lib}}
+    ln -s usr/bin usr/sbin usr/lib "$1/root"
+    apt-get install -qq -y --download-only --no-install-recommends -o "Dir::Cache::archives=$1/packages" \
+        -o APT::Sandbox::User=root nfs-kernel-server openssh-client openssh-server psmisc
+    (cd "$1/packages" && apt-get download -qq -o APT::Sandbox::User=root "linux-image-$2" busybox-static)
+    for package in "$1"/packages/*.deb; do
+        dpkg-deb --fsys-tarfile "$package" | tar -x --keep-directory-symlink -C "$1/root"
+    done
+    rm -r "$1/packages"
+    /sbin/depmod -b "$1/root" "$2"
+}
+
 # The tests take a server for installed once its version file is there.
 provide() {
     local folder=$home/$1
     [ "$(cat "$folder/version" 2>/dev/null)" != "$2" ] || return 0
+    echo "installing $1 $2"
     rm -rf "$folder"
     mkdir "$folder"
     "install_$1" "$folder" "$2"
     echo "$2" >"$folder/version"
-    echo "installed $1 $2 after $SECONDS s"
 }
 
-wanted=("seaweedfs $SEAWEEDFS" "azurite $AZURITE" "hdfs $HADOOP")
-packages=(s3fs:s3fs fusermount3:fuse3 sudo:sudo java:default-jre-headless mvn:maven npm:npm)
+packages=(chromium:chromium fusermount3:fuse3 ip:iproute2 java:default-jre-headless mkfs.ext4:e2fsprogs mvn:maven
+    npm:npm pgrep:procps s3fs:s3fs sudo:sudo)
 for name in "$@"; do
     case $name in
-    gcs) wanted+=("gcs $FAKE_GCS") packages+=(go:golang-go) ;;
-    alluxio) wanted+=("alluxio $ALLUXIO") ;;
-    *) echo "usage: .ci/servers [gcs] [alluxio]" >&2 && exit 2 ;;
+    gcs) packages+=(go:golang-go) ;;
+    kernel) packages+=(cpio:cpio depmod:kmod qemu-system-x86_64:qemu-system-x86) ;;
+    alluxio) ;;
+    *) echo "usage: tests/support/install.sh [gcs] [alluxio] [kernel]" >&2 && exit 2 ;;
     esac
 done
 python3 -c "import ensurepip" 2>/dev/null || packages+=(python3-venv:python3-venv)
 debian "${packages[@]}"
+
+wanted=("seaweedfs $SEAWEEDFS")
+! has npm || wanted+=("azurite $AZURITE")
+! has mvn || wanted+=("hdfs $HADOOP")
+for name in "$@"; do
+    case $name in
+    gcs) wanted+=("gcs $FAKE_GCS") ;;
+    alluxio) wanted+=("alluxio $ALLUXIO") ;;
+    kernel) wanted+=("kernel ${STOKER_TEST_KERNEL_RELEASE:-$(apt-cache depends linux-image-amd64 | sed -n 's/.*Depends: linux-image-//p')}") ;;
+    esac
+done
 
 # Downloads overlap, except that two Mavens must not share a repository at once.
 running=()

@@ -1,0 +1,207 @@
+"""The driver's line to the agents: their pipes, which of them are alive, and what each has yet to undo."""
+
+import itertools
+import json
+import queue
+import re
+import subprocess
+import sys
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from stoker.cluster import agent, commands, signals
+from stoker.cluster.allocation import Allocation, expand_ranges, step_environment
+from stoker.cluster.cleanup import Owned
+from stoker.errors import StokerError
+from stoker.log import say
+from stoker.site import Timeouts
+
+EXIT_GRACE_S = 5
+SIGNAL_GRACE_S = 2  # scancel may reach an agent a moment before it reaches the driver
+
+
+class NodeLost(StokerError):
+    """A node's agent has ended, or does not answer."""
+
+
+@dataclass
+class Holding:
+    """Something that a node has made, and has not undone."""
+
+    node: int
+    thing: Owned
+    number: int  # in the sequence of the requests, which tells the hold that it belongs to
+    reason: str | None = None  # why undoing it failed
+
+
+def agent_command(allocation: Allocation, timeouts: Timeouts, some_nodes: bool = False) -> list[str]:
+    python = [
+        sys.executable,
+        "-P",
+        "-c",
+        f"from stoker.cluster.agent import main; main({timeouts.clean_up:g})",
+    ]
+    if not allocation.job_id:
+        return python
+    count = len(allocation.hosts)
+    step = [f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", "--whole", "--cpu-bind=none"]
+    step += [f"--nodelist={','.join(allocation.hosts)}"] if some_nodes else []
+    keep_alive = ["--kill-on-bad-exit=0", "--wait=0"]
+    return ["srun", "--job-name=stoker-agent", "--overlap", "--mpi=none", *step, *keep_alive, *python]
+
+
+class Link:
+    def __init__(self, allocation: Allocation, timeouts: Timeouts, some_nodes: bool = False) -> None:
+        self.allocation, self.timeouts = allocation, timeouts
+        self.numbers = itertools.count()
+        self.lost: dict[int, str] = {}  # how each lost agent ended
+        self.holdings: list[Holding] = []
+        self.rescue_failure: str | None = None  # why no new agent could be started in a lost one's place
+        self.on_loss: Callable[[NodeLost], None] = lambda _: None
+        self._replies: queue.SimpleQueue[tuple[int, dict[str, Any]]] = queue.SimpleQueue()
+        self._silent_s: dict[int, int] = {}  # for each agent that has started
+        self._other_output: deque[str] = deque(maxlen=5)
+        self._hurried = False
+        self._closed = threading.Event()
+        self._process = subprocess.Popen(
+            agent_command(allocation, timeouts, some_nodes),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=step_environment(),
+            start_new_session=True,
+        )
+        for work in (self._listen, self._watch):
+            threading.Thread(target=work, daemon=True).start()
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        unfinished: dict[int, str] = defaultdict(str)
+        for raw in self._process.stdout:
+            line = raw.decode(errors="replace").rstrip("\n")
+            if ended := re.match(r"srun: error: \S+: tasks? ([\d,-]+): (.*)", line):
+                self._lose(expand_ranges(ended[1]), f"ended ({ended[2]})")
+            elif found := re.match(rf"(?!srun).*?{agent.PREFIX} (\d+) ([+.])(.*)", line):
+                node = int(found[1])
+                self._silent_s[node] = 0
+                unfinished[node] += found[3]
+                if found[2] == ".":
+                    self._receive(node, json.loads(unfinished.pop(node)))
+            else:
+                self._other_output.append(line)
+        self._lose(range(len(self.allocation.hosts)), "\n  ".join(["ended", *self._other_output]))
+
+    def _receive(self, node: int, message: dict[str, Any]) -> None:
+        if "owns" in message:
+            self.holdings.append(Holding(node, Owned(**message["owns"]), next(self.numbers)))
+        elif "disowns" in message:
+            thing = Owned(**message["disowns"])
+            for holding in [each for each in self.holdings if each.node == node and each.thing == thing]:
+                self.settle(holding, message["reason"])
+        elif "leaving" in message:
+            self._lose([node], f"ended ({message['leaving']})")
+        elif "error" in message and message["id"] is None:
+            say(f"clean-up on {self.allocation.hosts[node]}: {message['error']}")
+        elif message:
+            self._replies.put((node, message))
+
+    def settle(self, holding: Holding, reason: str | None) -> None:
+        """Notes that a thing was undone, or else why it was not."""
+        holding.reason = reason
+        if reason is None:
+            with suppress(ValueError):  # an agent that was taken for lost may have undone it too
+                self.holdings.remove(holding)
+
+    def _lose(self, nodes: Collection[int], how: str) -> None:
+        for node in nodes:
+            self.lost.setdefault(node, how)
+
+    def _watch(self) -> None:
+        """Counts its own seconds and not the clock's, so that a job that was suspended loses no node."""
+        limit_s, since_loss_s = self.timeouts.silent_node, 0
+        while not self._closed.wait(1):
+            for node in list(self._silent_s):
+                self._silent_s[node] += 1
+                if self._silent_s[node] > limit_s:
+                    self._lose([node], f"has not answered for {limit_s:g} s (timeouts.silent_node)")
+            since_loss_s += bool(self.lost)
+            if since_loss_s == SIGNAL_GRACE_S + 1:
+                self.on_loss(self.loss())
+
+    def loss(self) -> NodeLost:
+        lost = sorted(self.lost.items())
+        return NodeLost(f"Stoker's agent on {self.names([node for node, _ in lost])} {lost[0][1]}")
+
+    def names(self, nodes: Sequence[int]) -> str:
+        more = f" and {len(nodes) - 8:,} more nodes" if len(nodes) > 8 else ""
+        return ", ".join(self.allocation.hosts[node] for node in nodes[:8]) + more
+
+    def await_start(self, limit_s: float) -> None:
+        deadline, nodes = time.monotonic() + limit_s, range(len(self.allocation.hosts))
+        while late := [node for node in nodes if node not in self._silent_s]:
+            signals.raise_if_cancelled()
+            if self.lost:
+                raise self.loss()
+            if time.monotonic() > deadline:
+                problem = (
+                    f"Slurm did not start a step on {self.names(late)} in {limit_s:g} s (timeouts.start)"
+                )
+                raise StokerError("\n  ".join([problem, *self._other_output]))
+            time.sleep(0.01)
+
+    def _send(self, message: dict[str, Any]) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # the agents are then lost
+            self._process.stdin.write(json.dumps(message, default=to_jsonable_python).encode() + b"\n")
+            self._process.stdin.flush()
+
+    def ask(
+        self,
+        request: dict[str, Any],
+        nodes: Sequence[int],
+        timeout_s: float,
+        task: str,
+        on_progress: Callable[[float], None] | None = None,
+    ) -> dict[int, dict[str, Any]]:
+        """Returns the reply of each node that is not lost. Progress from a node starts its `timeout_s` again."""
+        self._send({**request, "nodes": [node for node in nodes if node not in self.lost]})
+        replies: dict[int, dict[str, Any]] = {}
+        done: dict[int, float] = {}
+        heard = dict.fromkeys(nodes, time.monotonic())
+        while heard:
+            signals.raise_if_cancelled()
+            if signals.must_hurry() and not self._hurried:
+                self._hurried = True
+                self._send({"hurry": True})
+            lost = list(self.lost)
+            try:
+                node, message = self._replies.get(timeout=signals.POLL_S)
+            except queue.Empty:
+                heard = {node: at for node, at in heard.items() if node not in lost}
+                node, message = -1, {}
+            if node in heard and message.get("id") == request["id"]:
+                replies[node] = message
+                del heard[node]
+            elif node in heard and "progress" in message:
+                heard[node], done[node] = time.monotonic(), message["progress"]
+                if on_progress:
+                    on_progress(sum(done.values()))
+            if silent := [node for node, at in heard.items() if time.monotonic() - at > timeout_s]:
+                raise StokerError(f"no answer from {self.names(silent)} in {timeout_s:g} s ({task})")
+        return replies
+
+    def close(self) -> None:
+        assert self._process.stdin
+        self._closed.set()
+        with suppress(BrokenPipeError):
+            self._process.stdin.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(EXIT_GRACE_S)
+        commands.stop(self._process)

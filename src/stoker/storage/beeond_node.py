@@ -1,0 +1,147 @@
+"""One node's part in a BeeOND that the job starts: its folder, its ports and its daemons."""
+
+import os
+import re
+import shlex
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from stoker.cluster import agent, cleanup, commands, host
+from stoker.errors import SetupError, StokerError
+
+STOP_S = 90
+QUIET_S = 2  # after a start that was cut off: a command that was on its way by ssh may yet start a daemon
+MOST_SETTLING_S = 30
+DELETING_LIMITS = 10  # beeond shows no progress while it deletes, so it gets this many of timeouts.clean_up
+
+
+def _command_lines(text: str) -> dict[int, list[str]]:
+    """Returns the processes that have `text` in an argument."""
+    found = {}
+    for pid in psutil.pids():
+        with suppress(psutil.Error):
+            if any(text in word for word in psutil.Process(pid).cmdline()):
+                found[pid] = psutil.Process(pid).cmdline()
+    return found
+
+
+def daemons(text: str) -> dict[int, list[str]]:
+    """Returns the BeeGFS daemons that have `text` in an argument. Each names the job's folder in one."""
+    return {
+        pid: words
+        for pid, words in _command_lines(text).items()
+        if re.fullmatch(r"beegfs-(mgmtd|meta|storage|helperd)", os.path.basename(words[0]))
+    }
+
+
+def _kill_command(folder: str) -> str:
+    return f"sudo pkill -f {shlex.quote(f'^[^ ]*beegfs-[a-z]+ .*/{os.path.basename(folder)}/')}"
+
+
+def require_free(ports: list[tuple[int, int]]) -> None:
+    """A daemon whose port is taken dies, and `beeond start` then goes on with the server that holds the port.
+
+    With each port comes the number of nodes that need it, counted from the first.
+    """
+    for port in [port for port, nodes in ports if agent.index() < nodes]:
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind(("", port))
+            except OSError:
+                words = " ".join(word for each in daemons("/stoker-").values() for word in each)
+                remedy = "Stop the server that holds it"
+                if job := re.search(r"stoker-(\d+)-[0-9a-f]{8}", words):
+                    remedy = (
+                        f"If job {job[1]} is over, stop the servers that it left: {_kill_command(job[0])}"
+                    )
+                raise SetupError(
+                    f"port {port} is taken, so BeeOND could end up on another job's servers. {remedy} "
+                    "(or give the storage another port_shift)"
+                ) from None
+
+
+def confirm_started(folder: str, servers: dict[str, int]) -> None:
+    """`servers` holds, for each daemon, the number of nodes that must run it, counted from the first."""
+    running = {os.path.basename(words[0]) for words in daemons(f"{folder}/").values()}
+    missing = [name for name, nodes in servers.items() if agent.index() < nodes and name not in running]
+    if missing and os.path.exists("/proc/1/cmdline"):  # some sites hide root's processes
+        raise StokerError("\n  ".join([f"this job's own {missing[0]} is not running", *last_errors(folder)]))
+    Path(folder, "started").touch()
+
+
+def last_errors(folder: str) -> list[str]:
+    """From the daemons' logs, which go with the folder. Levels 0 and 1 are errors."""
+    lines = []
+    for log in sorted(Path(folder, "logs").glob("*.log")):
+        with suppress(OSError):
+            errors = re.findall(r"(?m)^\([01E]\) .*?>> (.*)", log.read_text(errors="replace"))
+            errors = [error for error in errors if re.search("(?i)unable|cannot|error|fail", error)]
+            lines += [f"{log.name.partition('_')[0]}: {error[:200]}" for error in errors[-1:]]
+    return lines
+
+
+def await_end_of_start(folder: str, limit_s: float) -> None:
+    """Waits for `beeond start` and the commands that it sent. Through sudo, we may not be able to end them."""
+    deadline = time.monotonic() + limit_s
+    while _command_lines(f"{folder}/").keys() - daemons(f"{folder}/").keys() and time.monotonic() < deadline:
+        cleanup.still_working()
+        time.sleep(0.2)
+
+
+def _stop_what_is_seen(folder: str, beeond: list[str], delete: bool) -> None:
+    """Has beeond, our only way to act as root, take down what a status file of our own making lists.
+
+    Its own lacks any daemon that was starting when the start was cut off, and is gone after `beeond stop`.
+    """
+    pids = list(daemons(f"{folder}/"))
+    rows = [f"-,beegfs-client,{folder}/mount,-,-"] if host.is_mounted(f"{folder}/mount") else []
+    data = os.listdir(f"{folder}/data") if delete and os.path.isdir(f"{folder}/data") else []
+    rows_of_data = [f"-,data,{folder}/data,-,{folder}/no.pid"] if data else []
+    with commands.nameless_files([[str(pid)] for pid in pids]) as pid_files:
+        rows += [f"-,daemon,-,-,{file}" for file in pid_files] + rows_of_data
+        # It exits 1, as it cannot delete this status file. The caller looks at what is left.
+        with commands.nameless_files([rows]) as [status_file], suppress(StokerError):
+            if rows:
+                limit_s = STOP_S + DELETING_LIMITS * cleanup.settings.limit_s
+                commands.run([*beeond, "stoplocal", "-i", status_file, "-d", "-c"], limit_s)
+
+
+def take_down(folder: str, beeond: list[str], status_file: str) -> None:
+    """`beeond stop` can exit 0 with mounts left, so each node stops its own part too, and looks."""
+    if not os.path.exists(f"{folder}/started"):
+        _stop_what_is_seen(folder, beeond, delete=False)
+        time.sleep(QUIET_S)
+        await_end_of_start(folder, MOST_SETTLING_S)
+    with suppress(StokerError):
+        commands.run([*beeond, "stoplocal", "-i", status_file, "-c"], STOP_S)
+    _stop_what_is_seen(folder, beeond, delete=True)
+    if left := daemons(f"{folder}/"):
+        pid, words = left.popitem()
+        raise StokerError(f"{os.path.basename(words[0])} (process {pid}) did not stop")
+    host.remove_own(folder)
+
+
+@contextmanager
+def taken_down_afterwards(folder: str, beeond: list[str], status_file: str) -> Iterator[None]:
+    removal = [
+        f"sudo beeond stoplocal -i {status_file} -c",
+        _kill_command(folder),
+        f"sudo umount --lazy {folder}/mount",
+        f"sudo rm -rf --one-file-system {folder}",
+    ]
+    host.make_folder(folder)
+    undo = cleanup.Call.of(take_down, folder, beeond, status_file)
+    with cleanup.owned(f"BeeOND in {folder}", "; ".join(removal), undo):
+        for name in (
+            "data",
+            "mount",
+            "logs",
+        ):  # made here so that they are the user's, who can then remove them
+            os.mkdir(f"{folder}/{name}")
+        yield

@@ -1,0 +1,71 @@
+"""The report with which a job ends, however it ends."""
+
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import wait
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from stoker.cluster import signals
+from stoker.data import crew
+from stoker.errors import Cancelled, StokerError
+from stoker.journal import moved_records
+from stoker.log import say, write_line
+from stoker.record import FILE_NAME
+
+GRACE_S = 20  # for a report that a signal interrupts
+
+
+def _write(folder: Path) -> None:
+    # The child that reads Darshan's logs inherits this, and so outlives a Ctrl-C too.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals.REASONS)
+    from stoker_analysis.report import gather, write_report  # late, since plotting is slow to import
+    from stoker_analysis.report.text import render_text
+
+    try:
+        write_line(write_report([folder], folder / "report.html"), sys.stdout)
+    except (StokerError, OSError):
+        write_line(render_text(gather([folder]).page()), sys.stdout)
+        raise
+
+
+def _report(folder: Path) -> None:
+    kept = f"The record is whole: `stoker report {folder} --html FILE` writes the report"
+    earlier, deadline = len(signals.received()), None
+    writing = crew.started(partial(_write, folder))
+    while not wait([writing], signals.POLL_S).done:
+        new = signals.received()[earlier:]
+        if new and not deadline:
+            say(
+                f"{new[0].name} came while the report was being written. The record is whole; finishing the report"
+            )
+            deadline = time.monotonic() + GRACE_S
+        if deadline and (new.count(signal.SIGINT) > 1 or time.monotonic() > deadline):
+            raise Cancelled(f"the report was not finished. {kept}")
+    try:
+        writing.result()
+    except (StokerError, OSError) as error:
+        raise StokerError(f"{error}. {kept}") from None
+
+
+@contextmanager
+def reported(folder: Path) -> Iterator[None]:
+    """Writes and prints the report of the record that the block leaves."""
+
+    def report() -> None:
+        if ((found := moved_records.get(folder, folder)) / FILE_NAME).exists():
+            _report(found)
+
+    with signals.caught():
+        try:
+            yield
+        except BaseException:
+            try:
+                report()
+            except StokerError as error:  # the block's own error comes first
+                say(str(error))
+            raise
+        report()
