@@ -2,6 +2,7 @@
 # Each name, version and variant is checked against the recipes at the tag below. It has not been concretized.
 spack:
   repos:
+    stoker: $env/env/spack_repo/stoker  # adds what the recipe of py-tensorflow-estimator 2.15 lacks
     builtin:
       tag: v2026.06.0
   config:
@@ -22,6 +23,8 @@ spack:
     - nccl +cuda
 
     - openmpi@4.1.8 fabrics=ucx schedulers=slurm +legacylaunchers
+    # srun and Open MPI must agree on PMIx. Change this to the major version in `srun --mpi=list`.
+    - pmix@4.2
     - ucx@1.20.1 +verbs +rc +dc +ud +mlx5_dv +rdmacm +thread_multiple
     - py-mpi4py@4.1.1
     - darshan-runtime@3.5.0 +mpi +mmap_logs scheduler=slurm  # add +lustre where the site has Lustre

@@ -1,12 +1,70 @@
+import os
+import subprocess
+
 import pytest
 from hypothesis import settings
 
-from tests.support import write_shards
-from tests.support.disk import loop_disk
-
 pytest.register_assert_rewrite("tests.storage.rig")
+
+from tests.storage.rig import Rig  # noqa: E402
+from tests.support import ROOT, write_shards  # noqa: E402
+from tests.support.disk import loop_disk  # noqa: E402
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+# These files' tests start no Slurm, server or browser, and need nothing installed.
+QUICK = [
+    "test_site",
+    "test_units",
+    "data/test_cache",
+    "data/test_listing",
+    "data/test_reader",
+    "data/test_tfrecord",
+    "ranks/test_gpus",
+]
+
+
+def pytest_sessionstart(session):
+    """Installs the servers, the browser and the other programs that the tests need, if they are missing."""
+    config = session.config
+    if hasattr(config, "workerinput") or config.option.markexpr == "quick" or config.option.collectonly:
+        return
+    optional = ["kernel"] if os.environ.get("STOKER_TEST_KERNEL") else []
+    if subprocess.run([ROOT / "tests/support/install.sh", *optional], stdin=subprocess.DEVNULL).returncode:
+        pytest.exit("tests/support/install.sh failed. `pytest -m quick` runs without it", 1)
+
+
+def pytest_itemcollected(item):
+    if str(item.path.relative_to(ROOT / "tests").with_suffix("")) in QUICK:
+        item.add_marker("quick")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = [
+        report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", [])
+    ]
+    needs = [reason.removeprefix("needs ") for reason in reasons if not reason.startswith("opt-in")]
+    if needs:
+        why = (
+            "they need root, or something that root installs"
+            if os.geteuid()
+            else "this machine lacks something"
+        )
+        terminalreporter.write_line(
+            f"{len(needs)} tests were skipped because {why}: {', '.join(sorted(set(needs)))}."
+        )
+    if opt_in := len(reasons) - len(needs):
+        terminalreporter.write_line(
+            f"{opt_in} opt-in tests were skipped. docs/extending.md says how to run them."
+        )
+
+
+@pytest.fixture
+def rig(tmp_path):
+    made = Rig(tmp_path)
+    yield made
+    made.release()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from stoker.cluster import darshan
 from stoker.site import Site
 from tests.support import report, run, stoker, write_shards
 
-installed = pytest.mark.skipif(not darshan.find_library(Site()), reason="needs darshan-config on the path")
+installed = pytest.mark.skipif(not darshan.find_library(Site()), reason="opt-in: darshan-config on the path")
 QUICK = ["--step-time=0", "--batch-size=4", "--no-experiments", "--ranks=2"]
 
 
@@ -47,3 +47,15 @@ def test_every_limit_grows_with_the_files():
         dict(line.split()[:2] for line in darshan.config("/d", n, False).splitlines()) for n in (9, 10**5)
     )
     assert all(int(large[key]) > int(small[key]) for key in ("MAX_RECORDS", "MODMEM", "NAMEMEM"))
+
+
+@pytest.mark.parametrize(
+    ("symbols", "reason"),
+    [(b"PMPI_Init\0PMPI_Reduce", "built for MPICH"), (b"darshan_core", "built without MPI")],
+)
+def test_a_runtime_for_another_mpi_is_named_and_not_preloaded(shards, tmp_path, symbols, reason):
+    (tmp_path / "libdarshan.so").write_bytes(symbols)
+    (tmp_path / "site.yaml").write_text("darshan: {library: libdarshan.so}")
+    record = run(tmp_path / "out", "--site=site.yaml", "--data", shards, *QUICK, cwd=tmp_path)
+    assert reason in record.darshan.note and "LD_PRELOAD" not in (tmp_path / "out/ranks.log").read_text()
+    assert reason in stoker("doctor", "--site=site.yaml", cwd=tmp_path, status=None).stdout

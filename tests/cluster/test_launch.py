@@ -1,12 +1,17 @@
 import csv
 import os
 import shlex
+import shutil
+import sys
 
 import pytest
 
-from stoker.cluster.allocation import expand_counts
+from stoker.cluster.allocation import Allocation, expand_counts, expand_ranges
+from stoker.cluster.launch import Launch
 from stoker.cluster.slurm import NodeGroup, parse_sinfo
-from tests.support import stoker
+from stoker.record import load_record
+from stoker.site import Site, Timeouts
+from tests.support import command, need, sandbox, stoker, write_shards
 from tests.support.jobs import job
 
 QUICK = ["--mode=emulate", "--batch-size=4", "--step-time=0", "--no-experiments"]
@@ -44,6 +49,141 @@ def test_a_launcher_that_does_not_give_the_whole_world_stops_the_job(shards, tmp
     done = run_with(tmp_path, shards, f"launcher: {launcher}\n", sbatch="--ntasks-per-node=2")
     assert done.state.startswith("JobState=FAILED") and done.left == []
     assert message in done.record.error and "launcher.mpi" in done.record.error
+
+
+@pytest.mark.parametrize("kind", ["srun", "mpirun"])
+def test_a_launcher_takes_any_layout_whatever_the_jobs_tasks(shards, tmp_path, kind):
+    """A job of one task a node, and one of eight. The user's own host file is for another program."""
+    (site := tmp_path / "site.yaml").write_text(f"launcher: {{kind: {kind}}}")
+    write_shards(tmp_path / "many", [25] * 8)
+    script = """
+        echo n2 >hosts
+        run() { stoker run --data=many --batch-size=4 --step-time=0 --no-experiments --ranks="$1" --out="$2"; }
+        export -f run
+        sbatch -W -o log -N2 --ntasks-per-node=1 --exclusive --wrap 'exec bash -ec "export SLURM_HOSTFILE=hosts
+            run 4 more; run 3 uneven; run 1 one
+            stoker data make made --files=3 --samples-per-file=2 --ranks=3
+            stoker validate --data=many --batch-size=1 --step-time=0.02 --duration=0.5 --repeats=2 --gpus=3 \\
+                --max-gpus=3 --no-experiments --out=valid || [ \\$? = 3 ]"' || { cat log; exit 1; }
+        sbatch -W -o log -N2 --ntasks-per-node=8 --wrap 'exec bash -c "run 2 fewer"'
+    """
+    sandbox(script, tmp_path, site)
+    nodes = {
+        name: " ".join(rank.node for rank in load_record(tmp_path / name).measurement.ranks)
+        for name in ("more", "uneven", "one", "fewer", "valid")
+    }
+    assert nodes == {
+        "more": "n1 n1 n2 n2",
+        "uneven": "n1 n1 n2",
+        "one": "n1",
+        "fewer": "n1 n2",
+        "valid": "n1 n1 n2",
+    }
+    assert len(list(tmp_path.glob("made/*.tfrecord"))) == 3
+
+
+@pytest.mark.parametrize("kind", ["srun", "mpirun"])
+def test_no_argument_grows_with_the_job(kind):
+    hosts = [f"a-node-with-a-long-name-{number}" for number in range(8000)]
+    allocation = Allocation("1", hosts, [64] * 8000, [1] * 8000).with_ranks(63_999)
+    launch = Launch(Site(launcher={"kind": kind}), allocation, "measure", "plan")
+    assert max(map(len, launch.command())) < 200 and len(launch.host_lines()) == (
+        63_999 if kind == "srun" else 8000
+    )
+
+
+def test_each_rank_of_a_node_gets_its_own_cores(shards, tmp_path):
+    need(len(os.sched_getaffinity(0)) > 1, "two CPUs")
+    look = """logged 'epoch 1:'
+        for pid in $(pgrep -f '^[^ ]*python[^ ]* -P -m stoker.ranks'); do
+            grep -h Cpus_allowed_list /proc/$pid/task/*/status | sort -u | cut -f2
+        done >cpus
+        scancel $job"""
+    (site := tmp_path / "site.yaml").write_text(LOCAL + "launcher: {kind: mpirun}")
+    flags = [f"--data={shards}", *QUICK, "--epochs=100000"]
+    job(
+        tmp_path,
+        *flags,
+        template="resnet50_local",
+        site=site,
+        sbatch="-N1 --ntasks-per-node=2",
+        meanwhile=look,
+    )
+    first, second = (set(expand_ranges(line)) for line in (tmp_path / "cpus").read_text().split())
+    assert not first & second and first | second == os.sched_getaffinity(0)
+
+
+def test_ranks_fill_one_socket_before_the_next_however_the_cpus_are_numbered():
+    """Even CPUs are on socket 0, and CPU n + 8 is the second thread of CPU n's core."""
+    script = """from stoker.ranks.binding import Cpu, share_of
+cpus = [Cpu(n % 2, "", n % 8, n) for n in range(16)]
+print([sorted(share_of(cpus, rank, 4, False)) for rank in range(4)], sorted(share_of(cpus, 2, 4, True)))"""
+    printed = command(sys.executable, "-c", "import mpi4py; mpi4py.rc.initialize = False\n" + script).stdout
+    assert (
+        printed
+        == "[[0, 2, 8, 10], [4, 6, 12, 14], [1, 3, 9, 11], [5, 7, 13, 15]] [1, 3, 5, 7, 9, 11, 13, 15]\n"
+    )
+
+
+def test_mpi_does_not_try_dockers_interface(shards, tmp_path):
+    """As on real nodes, docker0's address does not lead to the other node."""
+    network = """
+        for name in docker0 eth0; do ip link add $name type veth peer name peer-$name; ip link set peer-$name up; done
+        ip addr add 198.51.100.1/24 dev docker0; ip link set docker0 up
+        ip addr add 192.0.2.1/24 dev eth0; ip link set eth0 up
+        ip route replace unreachable 198.51.100.1 table local
+        unset OMPI_MCA_btl_tcp_if_include OMPI_MCA_oob_tcp_if_include
+    """
+    done = run_with(tmp_path, shards, "timeouts: {start: 30}", before=network)
+    assert (done.record.status, done.record.measurement.samples) == ("ok", 400), done.log
+
+
+def slow_srun(folder, step, seconds):
+    """Returns variables under which Slurm takes so long to start one kind of step."""
+    (wrapper := folder / "bin/srun").parent.mkdir()
+    wrapper.write_text(
+        f'#!/bin/bash\n[[ $* != *{step}* ]] || sleep {seconds}\nexec {shutil.which("srun")} "$@"\n'
+    )
+    wrapper.chmod(0o755)
+    return {"PATH": f"{wrapper.parent}:{os.environ['PATH']}"}
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ("stoker-agent", "did not start a step on n1, n2 in 8 s"),
+        ("stoker.ranks", "did not start and reach each other"),
+    ],
+)
+def test_a_site_sets_the_limit_on_a_start(shards, tmp_path, step, message):
+    done = run_with(tmp_path, shards, "timeouts: {start: 8}", env=slow_srun(tmp_path, step, 100))
+    assert message in done.record.error and "timeouts.start" in done.record.error
+
+
+def test_the_limit_on_a_start_grows_with_the_job():
+    assert 600 < Timeouts().start_s(2, 16) < Timeouts().start_s(512) < Timeouts().start_s(512, 4096)
+
+
+def test_a_heterogeneous_job_runs_on_its_first_component_and_says_so(shards, tmp_path):
+    run = f"stoker run --data={shards} {' '.join(QUICK)} --out=out"
+    backfill = """sed -i 's/^SchedulerParameters=/&bf_interval=1,/' "$SLURM_CONF"; scontrol reconfigure"""
+    sandbox(f"{backfill}; sbatch -W -o log -N1 -n2 : -N1 -n3 --wrap '{run}' || cat log >&2", tmp_path)
+    record = load_record(tmp_path / "out")
+    assert (record.status, record.ranks, len(record.nodes)) == (
+        "ok",
+        2,
+        1,
+    ) and "first component" in record.notes[0]
+
+
+def test_a_job_with_whole_nodes_and_no_gres_trains_on_the_cpu(tmp_path):
+    stoker("data", "make", tmp_path / "data", "--files=1", "--samples-per-file=4")
+    (site := tmp_path / "site.yaml").write_text(LOCAL)
+    flags = ["--data=data", "--workload=trivial", "--image-size=8", "--batch-size=2"]
+    done = job(
+        tmp_path, *flags, template="resnet50_local", site=site, sbatch="-N1 --ntasks-per-node=1 --gres=none"
+    )
+    assert (done.record.status, done.record.measurement.device) == ("ok", "cpu"), done.log
 
 
 def test_slurms_uneven_task_counts():

@@ -21,9 +21,23 @@ LARGE = {"dataset_bytes": 100, "client_memory": 10}
         ("nfs4", {"evicted": False}, {"server_command": ["drop"]}, "unknown"),
         ("nfs4", {"resident_share": 0.5}, {"server_command": ["drop"]}, "warm"),
         ("fuse.rclone", {"first_epoch": False, **LARGE}, {"on_nodes": True, "server_memory": 0}, "warm"),
+        ("gpfs", {}, {"server_command": ["drop"], "node_commands": [["drop"]]}, "unknown"),
+        ("gpfs", {"direct": True}, {"server_command": ["drop"]}, "cold"),
         (None, {}, {}, "unknown"),
     ],
 )
 def test_cold_needs_proof(file_system, evidence, caches, state):
     found = Evidence(**{"file_system": file_system, "read_bytes": 100, "device_bytes": 0, **evidence})
     assert judge(found, Caches(**caches))[0] == state
+
+
+@pytest.mark.parametrize(
+    ("caches", "words"),
+    [
+        ({"node_commands": [["drop"]]}, "the clients' caches were emptied"),
+        ({"node_commands": [["drop"]], "keeps_locks": True}, "kept their metadata"),
+        ({}, "kept their metadata"),
+    ],
+)
+def test_the_evidence_claims_no_more_than_was_emptied(caches, words):
+    assert words in judge(Evidence("lustre", 100, 0), Caches(server_command=["drop"], **caches))[1]

@@ -67,7 +67,8 @@ for gpu in {0..7}; do ln -s null "/dev/gpu$gpu"; done
 echo 'Name=gpu File=/dev/gpu[0-7]' >/etc/slurm/gres.conf
 printf 'CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes\nConstrainCores=yes\nConstrainRAMSpace=yes\n' >/etc/slurm/cgroup.conf
 mkdir /sys/fs/cgroup/system.slice /run/slurm-state
-echo '+cpuset +cpu +memory +io' | tee /sys/fs/cgroup{,/system.slice}/cgroup.subtree_control >/dev/null
+# Slurm 22.05 overlooks the last controller in the list, so one that it does not need comes last.
+echo '+cpuset +cpu +memory +io +pids' | tee /sys/fs/cgroup{,/system.slice}/cgroup.subtree_control >/dev/null
 
 start_node() {
     hostname "$1"

@@ -17,14 +17,15 @@ queued() { [ -n "$(squeue --noheader --jobs="$job" 2>/dev/null)" ]; }
 
 # Waits until a command succeeds, and fails if the job ends first.
 await() {
+    local tries=0
     until "$@" >/dev/null 2>&1; do
-        queued || { cat ./*.log; return 1; }
-        sleep 0.2
+        ((++tries % 10)) || queued || { cat ./*.log; return 1; }  # each squeue takes the emulated CPU a second
+        sleep 1
     done
 }
 
 finish() {
-    while queued; do sleep 2; done
+    while queued; do sleep 5; done
     cat ./*.log
 }
 
@@ -32,7 +33,7 @@ finish() {
 leftovers() {
     local look='grep stoker- /proc/mounts; find /local /var/tmp /tmp /var/log /run -maxdepth 1 \
         \( -name "*stoker-[0-9]*" -o -name "beegfs*" \); true'
-    pgrep -a '^beegfs-[a-z]*/Main' || true
+    pgrep -af '^/opt/beegfs/sbin/beegfs-' || true
     sh -c "$look"
     on_n2 sh -c "$look"
 }

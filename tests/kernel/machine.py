@@ -96,7 +96,17 @@ def booted(folder):
     packages = servers.installed("kernel", optional=True) / "root"
     [kernel] = packages.glob("boot/vmlinuz-*")
     (share := folder / "share").mkdir()
-    qemu = ["qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-smp", "4,sockets=2,cores=2", "-m", "10G"]
+    qemu = [
+        "qemu-system-x86_64",
+        "-accel",
+        "tcg",
+        "-cpu",
+        "max,la57=off,pku=off,smap=off",
+        "-smp",
+        "4,sockets=2,cores=2",
+        "-m",
+        "10G",
+    ]
     qemu += ["-nic", "none", "-display", "none", "-no-reboot", "-serial", f"file:{share}/console"]
     qemu += ["-kernel", kernel, "-initrd", _initramfs(packages, kernel.name.removeprefix("vmlinuz-"), folder)]
     qemu += ["-append", "console=ttyS0 panic=-1 quiet mitigations=off"]

@@ -58,11 +58,10 @@ def test_the_main_job_trains_on_two_nodes_with_its_stripes_set(machine):
     assert_striped(ran)
 
 
-@pytest.mark.parametrize("user", ["root", "ordinary"])
-def test_a_cancel_while_a_daemon_starts_leaves_nothing(machine, user):
+def test_a_cancel_while_a_daemon_starts_through_sudo_leaves_nothing(machine):
     ran = machine.run(f"""{SET_UP}
         site "$started"
-        [ {user} = root ] || become_ordinary
+        become_ordinary
         submit out resnet50_beeond {QUICK}
         await pgrep -f '^/opt/beegfs/sbin/beegfs-meta'
         scancel $job

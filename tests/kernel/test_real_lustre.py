@@ -14,14 +14,13 @@ pytestmark = [
 QUICK = "--data=/share/shards --mode=emulate --batch-size=4 --step-time=0.01 --no-experiments"
 SET_UP = r"""
 name=fs${PWD##*/}
-export OSD_WBC_FSNAME=$name OSD_WBC_MGS_NID=192.0.2.1@tcp OSD_WBC_PRIMARY_MDT=1
-mkdir -p /run/$name/{MDT0,OST0,OST1,OST2} /lustre-$name
+export OSD_WBC_FSNAME=$name OSD_WBC_MGS_NID=192.0.2.1@tcp OSD_WBC_PRIMARY_MDT=0
+serve() { mkdir -p $2; OSD_WBC_TGT_TYPE=${1%?} OSD_WBC_INDEX=${1#???} mount -t lustre lustre-wbcfs $2 >/dev/null; }
 modprobe -a lustre osd_wbcfs ksocklnd mgs mdt ofd lod osp mdd
 lctl network up
-mountpoint -q /run/mgs || { mkdir /run/mgs; OSD_WBC_TGT_TYPE=MGT OSD_WBC_INDEX=0 mount -t lustre lustre-wbcfs /run/mgs; }
-for target in MDT0 OST0 OST1 OST2; do
-    OSD_WBC_PRIMARY_MDT=0 OSD_WBC_TGT_TYPE=${target%?} OSD_WBC_INDEX=${target#???} mount -t lustre lustre-wbcfs /run/$name/$target
-done >/dev/null
+mountpoint -q /run/mgs || serve MGT0 /run/mgs
+for target in MDT0 OST0 OST1 OST2; do serve $target /run/$name/$target; done
+mkdir /lustre-$name
 source=192.0.2.1@tcp:/$name mount=/lustre-$name
 mount -t lustre $source $mount; chmod 1777 $mount
 on_n2 mount -t lustre $source $mount

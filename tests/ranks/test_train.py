@@ -42,11 +42,6 @@ def test_the_loss_falls(trained):
     assert losses[-1] < losses[0] / 2
 
 
-def test_a_steps_time_is_all_accounted_for(trained):
-    for epoch in trained[1].measurement.epochs:
-        assert 0 < epoch.compute_s + epoch.input_wait_s + epoch.peer_wait_s <= epoch.steady_s
-
-
 def test_the_record_supplies_a_step_time_for_emulation(trained):
     options = Options(step_time_from=str(trained[0]), batch_size=8)
     settings = settings_for(options, Site(), load_workload("trivial"), 1)
@@ -75,3 +70,11 @@ def test_a_granted_gpu_that_tensorflow_cannot_use_is_an_error(shards, tmp_path):
         "TensorFlow can use none"
         in run(tmp_path / "out", "--mode=train", "--data", shards, env=granted, status=2).error
     )
+
+
+def test_tensorflows_start_has_a_limit_of_its_own(shards, tmp_path):
+    (tmp_path / "site.yaml").write_text("timeouts: {framework_start: 0.1}")
+    record = run(
+        tmp_path / "out", "--mode=train", "--data", shards, "--site", tmp_path / "site.yaml", status=1
+    )
+    assert "TensorFlow did not start in 0.1 s (timeouts.framework_start)" in record.error

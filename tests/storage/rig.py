@@ -4,6 +4,7 @@ import json
 import os
 import random
 import secrets
+import shutil
 import subprocess
 import time
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ from stoker.record import load_record
 from stoker.request import check_request
 from stoker.site import load_site
 from stoker.storage import storages
-from tests.support import ROOT, need, sandbox, servers
+from tests.support import ROOT, need, need_fuse, sandbox, servers
 from tests.support.servers import SECRET_KEY, shared
 
 AWKWARD = "a b,'\"$(touch x)"
@@ -34,11 +35,9 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
-def need_fuse(program):
-    need(
-        os.access("/dev/fuse", os.W_OK) and subprocess.getoutput(f"command -v {program}"),
-        f"FUSE and {program}",
-    )
+def need_mounter(program):
+    need_fuse()
+    need(shutil.which(program), program)
 
 
 def wait_for(condition, what):
@@ -70,11 +69,11 @@ class Rig:
         self.environment = {"PATH": f"{self.bin}:{os.environ['PATH']}", "RIG": str(folder)}
         self.stored = lambda: contents(self.store)  # all that is on the storage
 
-    def use(self, storage, server=None, name="it"):
+    def use(self, storage, server=None, name="it", **site_keys):
         if server:
             self.environment |= server.environment
             self.stored = lambda: server.contents(f"{server.url}/{self.prefix}")
-        site = {"gpus": {"pretend": True}, "storages": {name: storage}}
+        site = {"gpus": {"pretend": True}, "storages": {name: storage}, **site_keys}
         self.site.write_text(json.dumps(site, default=str))
         self.storage = storage
         return self
@@ -83,12 +82,12 @@ class Rig:
         return self.use(server.storage(self.prefix, **keys), server)
 
     def fuse(self, preset, server=None, **keys):
-        need_fuse("s3fs" if preset == "s3fs" else "rclone")
+        need_mounter("s3fs" if preset == "s3fs" else "rclone")
         behind = server.storage(self.prefix) if server else {"url": self.store}
         return self.use({**behind, "kind": "fuse", "preset": preset, "disk": self.disk, **keys}, server)
 
     def command(self, *words, **keys):
-        need_fuse("rclone")
+        need_mounter("rclone")
         return self.use({"kind": "fuse", "command": words, "disk": self.disk, **keys})
 
     def lustre(self, **keys):
@@ -118,8 +117,8 @@ class Rig:
             storages(load_site(str(self.site)))["it"].check()
 
     @contextmanager
-    def running(self, out=None, **changes):
-        log = Path(f"{out or self.out}.log")
+    def running(self, out=None, log=None, **changes):
+        log = log or Path(f"{out or self.out}.log")
         with log.open("w") as file:
             process = subprocess.Popen(
                 ["stoker", "run", "--out", out or self.out, *self.options(**changes).flags()],
@@ -207,6 +206,9 @@ class Job:
     def wait_for(self, text):
         wait_for(lambda: text in self._log.read_text() or self.process.poll() is not None, text)
         assert text in self._log.read_text(), self._log.read_text()
+
+    def wait_until_loaded(self, library):
+        wait_for(lambda: library in Path(f"/proc/{self.process.pid}/maps").read_text(), library)
 
     def daemon(self, name):
         [found] = [child for child in psutil.Process(self.process.pid).children(True) if child.name() == name]

@@ -12,7 +12,7 @@ from stoker.schema import validate
 from stoker.storage.lustre import Lustre
 from stoker.storage.lustre_facts import parse_layout
 from tests.storage.rig import SAMPLES, contents
-from tests.support import need
+from tests.support import need, write_shards
 
 
 def calls(rig, start):
@@ -27,19 +27,41 @@ def test_stripes_come_before_staging_and_the_record_holds_layout_fill_and_counte
         "stripe count": "3",
         "stripe size": "4MiB",
         "pool": "flash",
-        "OSTs": "3",
+        "OSTs": "4",
         "mounted by": "the job",
         "client locks": "can be dropped",
     }
     assert record.storage.counters == {
         "OST fill": "12% to 91% (OST 1)",
-        "unreachable OSTs": "10",
-        "client read_bytes": "5,000",
-        "client open": "3",
+        "unreachable OSTs": "10, 11",
+        "client read_bytes": "10,000",
+        "client open": "6",
         "client getattr": "0",
     }
     assert len(calls(rig, "lctl set_param")) == 2
     rig.assert_clean()
+
+
+def test_what_lustre_does_otherwise_than_asked_is_noted(rig):
+    assert rig.lustre(stripe_count=8).run(read_size="8MiB", shuffle="records").notes == [
+        "stripe_count is 8, but the files lie on 3 of the 4 OSTs",
+        "this Lustre turns reads of 8MiB or more into direct I/O",
+    ]
+    (rig.bin / "version").write_text("2.15.4")
+    [note] = rig.lustre(stripe_count=2).run(read_size="8MiB", shuffle="records").notes
+    assert "ignores the hint that reads are random" in note
+
+
+def test_larger_reads_stay_under_the_size_that_lustre_turns_direct(rig):
+    write_shards(data := rig.folder / "large", [10] * 2, size=1 << 20)
+    flags = {"data": str(data), "read_size": "1MiB", "batch_size": 1, "epochs": 2, "experiments": True}
+    [large] = [each for each in rig.lustre().run(**flags).experiments if each.name == "large_reads"]
+    assert large.reads_per_s == pytest.approx(2 * large.opens_per_s)  # 16 MiB would take each file in one
+
+
+def test_a_failed_job_names_the_ost_that_does_not_answer_and_not_one_that_is_retired(rig):
+    (rig.data / "train/part 0.tfrecord").write_bytes(rig.original["train/part 0.tfrecord"][:-9])
+    assert rig.lustre().run(status=1).error.startswith("Lustre's OST 10 (OST000a) does not answer\n")
 
 
 def test_an_adopted_mount_is_read_in_place_and_never_unmounted(rig):
@@ -99,6 +121,18 @@ def test_a_progressive_layout_is_given_by_extent():
     assert parse_layout("  lcm_entry_count: 3\n" + "".join(extent.format(*row) for row in rows)) == {
         "stripe count": "1 up to 256MiB, 4 up to 4GiB, -1",
         "stripe size": "1MiB",
+    }
+
+
+def test_data_on_the_metadata_server_is_named_as_that():
+    layout = (
+        "lcme_extent.e_end: {}\nsub_layout:\n lmm_stripe_count: {}\n lmm_stripe_size: {}\n lmm_pattern: {}\n"
+    )
+    assert parse_layout(
+        layout.format(1 << 20, 0, 1 << 20, "mdt") + layout.format("EOF", 2, 4 << 20, "raid0")
+    ) == {
+        "stripe count": "on the metadata server up to 1MiB, 2",
+        "stripe size": "4MiB",
     }
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -18,6 +19,10 @@ def need(condition, what):
     """A machine may lack a server or a privilege. CI may not."""
     if not condition:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def need_fuse():
+    need(os.access("/dev/fuse", os.W_OK) and shutil.which("fusermount3"), "FUSE")
 
 
 def command(*words, status=0, env=None, timeout=240, **options):

@@ -1,4 +1,4 @@
-"""Real storage servers on loopback, as `.ci/servers` installs them.
+"""Real storage servers on loopback, as `install.sh` installs them.
 
     with flaky(shared(s3), share=0.05) as front:
         run(out, "--data", front.upload(folder), env=front.environment)
@@ -46,8 +46,8 @@ def installed(name, optional=False):
     if optional and not there:
         import pytest
 
-        pytest.skip(f"opt-in: run `.ci/servers {name}`")
-    need(there, f"{name}: run .ci/servers")
+        pytest.skip(f"opt-in: run `tests/support/install.sh {name}`")
+    need(there, name)
     return HOME / name
 
 

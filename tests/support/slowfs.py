@@ -14,9 +14,9 @@ from pathlib import Path
 @contextmanager
 def slow_mount(folder, **faults):
     """Yields the mount point. `faults` are SlowFs's keywords."""
-    from tests.support import need
+    from tests.support import need_fuse
 
-    need(os.access("/dev/fuse", os.W_OK), "FUSE")
+    need_fuse()
     with tempfile.TemporaryDirectory(prefix="stoker-test-slow-") as mount:
         daemon = subprocess.Popen([sys.executable, "-P", __file__, str(folder), mount, json.dumps(faults)])
         try:
@@ -31,11 +31,15 @@ def slow_mount(folder, **faults):
 
 
 class SlowFs:
-    """Reads of files whose names hold `only` take `read_s`. Opens take `open_s`, one at a time."""
+    """Reads of files whose names hold `only` take `read_s`. Opens take `open_s`, one at a time.
+
+    Once the file `dead_once` exists, nothing can be opened or removed: the caller waits in the kernel for ever.
+    """
 
     use_ns = True
 
-    def __init__(self, root, read_s=0, open_s=0, bytes_per_s=0, only=""):
+    def __init__(self, root, read_s=0, open_s=0, bytes_per_s=0, only="", dead_once=""):
+        self.dead_once = dead_once
         self.root, self.read_s, self.open_s, self.bytes_per_s, self.only = (
             root,
             read_s,
@@ -44,6 +48,10 @@ class SlowFs:
             only,
         )
         self.guard, self.free_at = threading.Lock(), 0.0
+
+    def _answer(self):
+        while os.path.exists(self.dead_once):
+            time.sleep(1)
 
     def _queue(self, seconds):
         with self.guard:
@@ -64,6 +72,7 @@ class SlowFs:
         return [".", "..", *os.listdir(self.root + path)]
 
     def open(self, path, flags):
+        self._answer()
         if self.open_s:
             self._queue(self.open_s)
         return os.open(self.root + path, flags & ~os.O_DIRECT)
@@ -97,6 +106,7 @@ class SlowFs:
         os.rmdir(self.root + path)
 
     def unlink(self, path):
+        self._answer()
         os.unlink(self.root + path)
 
     def rename(self, old, new):

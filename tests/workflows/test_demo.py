@@ -24,7 +24,7 @@ def test_the_demo_trains_resnet_50_on_two_nodes_and_leaves_nothing_running(tmp_p
 def test_the_main_job_runs_in_the_sandbox_of_an_ordinary_user(shards):
     nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"] if os.geteuid() == 0 else []
     if command(*nobody, "test", "-x", shutil.which("stoker"), status=None).returncode:
-        pytest.skip("other users cannot enter this checkout")
+        pytest.skip("needs a checkout that other users can enter")
     with tempfile.TemporaryDirectory() as home:
         os.chmod(home, 0o777)
         shutil.copytree(shards, f"{home}/data")

@@ -105,6 +105,29 @@ def test_nights_then_one_on_throttled_storage_raise_the_alarm(disk, tmp_path):
     shutil.rmtree(data)
 
 
+def test_a_cluster_that_limits_memory_and_submitted_jobs_still_runs_and_reports(shards, tmp_path):
+    """MaxSubmitJobs needs an accounting database, so a wrapper refuses the third job as Slurm would."""
+    (wrapper := tmp_path / "bin/sbatch").parent.mkdir()
+    wrapper.write_text(f"""#!/bin/bash
+        [ "$(squeue -h | wc -l)" -lt 2 ] || {{ echo "sbatch: error: QOSMaxSubmitJobPerUserLimit" >&2; exit 1; }}
+        exec {shutil.which("sbatch")} "$@"
+    """)
+    wrapper.chmod(0o755)
+    plan = {"settings": {**QUICK, "data": str(shards), "step_time": 0.02}, "matrix": {"seed": [1, 2]}}
+    script = """
+        scontrol update partition=gpu MaxMemPerNode=100000
+        stoker doctor >doctor || true
+        stoker init site >/dev/null
+        PATH=$PWD/bin:$PATH timeout 100 stoker sweep plan.yaml --out sweep --wait >said || true
+        (source site/env/activate sandbox; sbatch -W site/jobs/resnet50_local.sbatch --dry-run --data=shards)
+    """
+    sandbox(script, tmp_path, files(tmp_path, {}, plan))
+    said = (tmp_path / "said").read_text()
+    assert "1 ok, 1 failed" in said and "QOSMaxSubmitJobPerUserLimit" in said
+    assert "1 of 2 failed" in (tmp_path / "sweep/report.html").read_text()
+    assert "set slurm.mem to 100000M" in (tmp_path / "doctor").read_text()
+
+
 def test_a_folder_that_is_no_sweep_or_is_in_use_is_refused(shards, tmp_path):
     assert "no readable sweep.json" in stoker("sweep", "--cancel", shards, status=2).stderr
     assert "is not empty" in stoker("sweep", "sandbox", "--out", shards, status=2).stderr

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from stoker.errors import SetupError
-from stoker.site import Site
+from stoker.site import Site, Slurm
 from stoker.sweep_plan import load_plan
 from stoker.workflows.sweep_jobs import Sweep, jobs_of, node_hours, point_command
 from tests.support import ROOT, stoker
@@ -94,6 +94,16 @@ def test_gpus_are_asked_for_only_to_train(jobs, monkeypatch):
     monkeypatch.delenv("SBATCH_GRES", raising=False)
     emulated, trained = jobs("settings: {ranks_per_node: 4}\nmatrix: {mode: [emulate, train]}")
     assert set(trained.resources) - set(emulated.resources) == {"--gres=gpu:4"}
+
+
+def test_a_plan_or_a_site_can_choose_the_memory(jobs):
+    def memory(text, site=SITE):
+        return [
+            word for word in jobs(f"matrix: {{nodes: [1]}}\n{text}", site)[0].resources if "--mem" in word
+        ]
+
+    limited = SITE.model_copy(update={"slurm": Slurm(mem="400G")})
+    assert (memory(""), memory("sbatch: --mem-per-cpu=2G"), memory("", limited)) == (["--mem=0"], [], [])
 
 
 @pytest.mark.parametrize(("parallel", "after"), [(False, ",afterany:1"), (True, "")])

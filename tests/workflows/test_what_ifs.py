@@ -38,6 +38,11 @@ def test_a_read_cap_off_a_block_device_is_refused(shards, tmp_path):
         )
 
 
+def test_a_read_cap_on_beeond_is_refused_before_it_is_started(shards, tmp_path):
+    done = job(tmp_path, f"--data={shards}", "--mode=emulate", "--read-cap=1MB/s")
+    assert "ExitCode=2" in done.state and "is read through servers" in done.log and done.beeond == []
+
+
 def test_a_memory_cap_that_slurm_accepts_and_does_not_enforce_is_refused(shards, tmp_path):
     done = job(
         tmp_path, f"--data={shards}", "--mode=emulate", "--memory-cap=200MB", template="resnet50_local"

@@ -124,11 +124,11 @@ def main(clean_up_limit_s: float) -> None:
             worker.start()
             releasing = "release" in request
         cleanup.settings.hurried = True
-        cause = next((number.name for number in signals.received()), "its input was closed")
+        _send(stopping=next((number.name for number in signals.received()), "its input was closed"))
         if releasing:
             worker.join()  # each of its steps has a limit
         _wind_down(worker)
         for request_id in sorted(_held, reverse=True):
             _reply(None, partial(_release, request_id))
-        _send(leaving=cause)
+        _send(stopped=True)
         os._exit(0)  # threads may be stuck in the kernel

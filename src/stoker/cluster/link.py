@@ -61,7 +61,8 @@ class Link:
     def __init__(self, allocation: Allocation, timeouts: Timeouts, some_nodes: bool = False) -> None:
         self.allocation, self.timeouts = allocation, timeouts
         self.numbers = itertools.count()
-        self.lost: dict[int, str] = {}  # how each lost agent ended
+        self.endings: dict[int, str] = {}  # how each agent ended, or why it is ending
+        self.lost: set[int] = set()  # the agents that will do nothing more, not even their own clean-up
         self.holdings: list[Holding] = []
         self.rescue_failure: str | None = None  # why no new agent could be started in a lost one's place
         self.on_loss: Callable[[NodeLost], None] = lambda _: None
@@ -105,8 +106,10 @@ class Link:
             thing = Owned(**message["disowns"])
             for holding in [each for each in self.holdings if each.node == node and each.thing == thing]:
                 self.settle(holding, message["reason"])
-        elif "leaving" in message:
-            self._lose([node], f"ended ({message['leaving']})")
+        elif "stopping" in message:
+            self.endings.setdefault(node, f"ended ({message['stopping']})")
+        elif "stopped" in message:
+            self.lost.add(node)
         elif "error" in message and message["id"] is None:
             say(f"clean-up on {self.allocation.hosts[node]}: {message['error']}")
         elif message:
@@ -121,7 +124,8 @@ class Link:
 
     def _lose(self, nodes: Collection[int], how: str) -> None:
         for node in nodes:
-            self.lost.setdefault(node, how)
+            self.endings.setdefault(node, how)
+            self.lost.add(node)
 
     def _watch(self) -> None:
         """Counts its own seconds and not the clock's, so that a job that was suspended loses no node."""
@@ -131,12 +135,12 @@ class Link:
                 self._silent_s[node] += 1
                 if self._silent_s[node] > limit_s:
                     self._lose([node], f"has not answered for {limit_s:g} s (timeouts.silent_node)")
-            since_loss_s += bool(self.lost)
+            since_loss_s += bool(self.endings)
             if since_loss_s == SIGNAL_GRACE_S + 1:
                 self.on_loss(self.loss())
 
     def loss(self) -> NodeLost:
-        lost = sorted(self.lost.items())
+        lost = sorted(self.endings.items())
         return NodeLost(f"Stoker's agent on {self.names([node for node, _ in lost])} {lost[0][1]}")
 
     def names(self, nodes: Sequence[int]) -> str:
@@ -203,5 +207,5 @@ class Link:
         with suppress(BrokenPipeError):
             self._process.stdin.close()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(EXIT_GRACE_S)
+            self._process.wait(EXIT_GRACE_S if self._silent_s and not self.lost else 1)
         commands.stop(self._process)

@@ -14,9 +14,9 @@ from pydantic import TypeAdapter
 from stoker.cluster import commands, signals
 from stoker.cluster.allocation import Allocation
 from stoker.cluster.cleanup import Call
-from stoker.cluster.link import SIGNAL_GRACE_S, Link, agent_command
+from stoker.cluster.link import SIGNAL_GRACE_S, Link, NodeLost, agent_command
 from stoker.cluster.rescue import undo_for_lost_agents
-from stoker.errors import SetupError, StokerError
+from stoker.errors import Cancelled, SetupError, StokerError
 from stoker.log import say
 from stoker.record import Leftover
 from stoker.site import Timeouts
@@ -48,7 +48,7 @@ class Nodes:
 
     @property
     def all_alive(self) -> bool:
-        return not (self.link and self.link.lost)
+        return not (self.link and self.link.endings)
 
     @property
     def first(self) -> "Nodes":
@@ -178,11 +178,21 @@ def connect(
     timeouts = timeouts or Timeouts()
     tag = f"stoker-{allocation.job_id or 0}-{secrets.token_hex(4)}"
     nodes = Nodes(allocation, tag, None, range(len(allocation.hosts)))
-    nodes.first.show(agent_command(allocation, timeouts))
     if dry_run:
+        nodes.first.show(agent_command(allocation, timeouts))
         yield nodes
         return
     with signals.abortable() as abort, closing(Link(allocation, timeouts)) as link:
+
+        def name_the_loss(error: BaseException) -> None:
+            """An agent that ends takes its node's storage down, and a rank may report that first."""
+            if (
+                link.endings
+                and isinstance(error, StokerError)
+                and not isinstance(error, Cancelled | NodeLost)
+            ):
+                error.args = (f"{link.loss()}\n{error}",)
+
         link.on_loss = abort
         link.await_start(timeouts.start_s(len(allocation.hosts)))
-        yield replace(nodes, link=link)
+        yield replace(nodes, link=link, on_failure=[name_the_loss])

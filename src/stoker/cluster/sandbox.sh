@@ -42,8 +42,8 @@ echo "Name=gpu File=$dir/dev/gpu[0-7]" >"$dir/gres.conf"
 echo "CgroupPlugin=cgroup/v1" >"$dir/cgroup.conf"
 # The shipped epilog, looking for status files where the stand-in beeond keeps them.
 sed "s|/var/tmp/|$dir/var/tmp/|" "${0%/*}/../shipped/env/epilog.sh" >"$dir/epilog.sh"
-printf '#!/bin/bash\nPATH=%q STOKER_SANDBOX=%q exec bash %q %q\n' \
-    "$PATH" "$dir" "$dir/epilog.sh" "$dir/local" >"$dir/epilog"
+printf '#!/bin/bash\nPATH=%q STOKER_SANDBOX=%q exec bash %q %q %q\n' \
+    "$PATH" "$dir" "$dir/epilog.sh" "$dir/local" "$dir/shared" >"$dir/epilog"
 chmod +x "$dir/epilog"
 
 slurmctld -c

@@ -98,13 +98,17 @@ def _stop_what_is_seen(folder: str, beeond: list[str], delete: bool) -> None:
     """Has beeond, our only way to act as root, take down what a status file of our own making lists.
 
     Its own lacks any daemon that was starting when the start was cut off, and is gone after `beeond stop`.
+    A row holds a host, a service, a mount point or data path, a log file and a pid file.
     """
-    pids = list(daemons(f"{folder}/"))
+    seen = daemons(f"{folder}/")
     rows = [f"-,beegfs-client,{folder}/mount,-,-"] if host.is_mounted(f"{folder}/mount") else []
     data = os.listdir(f"{folder}/data") if delete and os.path.isdir(f"{folder}/data") else []
-    rows_of_data = [f"-,data,{folder}/data,-,{folder}/no.pid"] if data else []
-    with commands.nameless_files([[str(pid)] for pid in pids]) as pid_files:
-        rows += [f"-,daemon,-,-,{file}" for file in pid_files] + rows_of_data
+    with commands.nameless_files([[str(pid)] for pid in seen]) as pid_files:
+        for words, file in zip(seen.values(), pid_files, strict=True):
+            # A daemon that is stopped while it starts leaves its own pid file, so that is listed as its data.
+            own = re.search(r"/var/run/beegfs-[a-z]+-[\d-]+\.pid", " ".join(words))
+            rows.append(f"-,daemon,{own[0] if own else '-'},-,{file}")
+        rows += [f"-,data,{folder}/data,-,{folder}/no.pid"] if data else []
         # It exits 1, as it cannot delete this status file. The caller looks at what is left.
         with commands.nameless_files([rows]) as [status_file], suppress(StokerError):
             if rows:

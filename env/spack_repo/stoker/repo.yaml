@@ -1,0 +1,3 @@
+repo:
+  namespace: stoker
+  api: v2.2
