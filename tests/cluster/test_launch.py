@@ -52,21 +52,20 @@ def test_a_launcher_that_does_not_give_the_whole_world_stops_the_job(shards, tmp
 
 
 @pytest.mark.parametrize("kind", ["srun", "mpirun"])
-def test_a_launcher_takes_any_layout_whatever_the_jobs_tasks(shards, tmp_path, kind):
+def test_a_launcher_takes_any_layout_whatever_the_jobs_tasks(tmp_path, kind):
     """A job of one task a node, and one of eight. The user's own host file is for another program."""
     (site := tmp_path / "site.yaml").write_text(f"launcher: {{kind: {kind}}}")
-    write_shards(tmp_path / "many", [25] * 8)
-    script = """
-        echo n2 >hosts
+    write_shards(tmp_path / "many", [50] * 8)
+    (tmp_path / "job").write_text("""#!/bin/bash -e
+        echo n2 >hosts; export SLURM_HOSTFILE=$PWD/hosts
         run() { stoker run --data=many --batch-size=4 --step-time=0 --no-experiments --ranks="$1" --out="$2"; }
-        export -f run
-        sbatch -W -o log -N2 --ntasks-per-node=1 --exclusive --wrap 'exec bash -ec "export SLURM_HOSTFILE=hosts
-            run 4 more; run 3 uneven; run 1 one
-            stoker data make made --files=3 --samples-per-file=2 --ranks=3
-            stoker validate --data=many --batch-size=1 --step-time=0.02 --duration=0.5 --repeats=2 --gpus=3 \\
-                --max-gpus=3 --no-experiments --out=valid || [ \\$? = 3 ]"' || { cat log; exit 1; }
-        sbatch -W -o log -N2 --ntasks-per-node=8 --wrap 'exec bash -c "run 2 fewer"'
-    """
+        [ "$SLURM_NTASKS" = 2 ] || { run 2 fewer; exit; }
+        run 4 more; run 3 uneven; run 1 one
+        stoker data make made --files=3 --samples-per-file=2 --ranks=3
+        stoker validate --data=many --batch-size=1 --step-time=0.02 --duration=0.7 --repeats=2 --gpus=3 \\
+            --max-gpus=3 --no-experiments --allow-unknown-cache --out=valid || [ $? = 3 ]
+    """)
+    script = "for tasks in 1 8; do sbatch -W -o log -N2 --ntasks-per-node=$tasks job || { cat log; exit 1; }; done"
     sandbox(script, tmp_path, site)
     nodes = {
         name: " ".join(rank.node for rank in load_record(tmp_path / name).measurement.ranks)

@@ -48,6 +48,7 @@ AuthType=auth/none
 CredType=cred/none
 StateSaveLocation=/run/slurm-state
 SlurmdSpoolDir=/run/slurm-spool
+TmpFS=/local
 SlurmctldLogFile=/share/slurmctld.log
 SlurmdLogFile=/share/slurmd-%n.log
 ProctrackType=proctrack/cgroup

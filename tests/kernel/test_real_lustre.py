@@ -24,6 +24,7 @@ mkdir /lustre-$name
 source=192.0.2.1@tcp:/$name mount=/lustre-$name
 mount -t lustre $source $mount; chmod 1777 $mount
 on_n2 mount -t lustre $source $mount
+trap 'on_n2 umount -f -l $mount; umount -f -l $mount' EXIT
 site() { echo "{timeouts: {clean_up: 20, silent_node: 120}, storages: {lustre: {kind: lustre, $1}}}" >site.yaml; }
 """
 
@@ -38,7 +39,7 @@ def test_the_record_holds_the_true_stripes_and_counts_only_the_epochs(machine):
     assert (record.status, record.storage.details["stripe count"], ran.text("left")) == ("ok", "3", "")
     assert record.notes == [
         "stripe_count is 8, but the files lie on 3 of the 3 OSTs",
-        "this Lustre turns reads of 8MiB or more into direct I/O",
+        "this Lustre turns reads of 8 MiB or more into direct I/O",
     ]
     assert record.storage.counters["client open"] == "16" == str(record.measurement.reads.opens)
     assert record.storage.counters["client read_bytes"] == f"{record.measurement.bytes_read:,}"

@@ -78,9 +78,10 @@ def test_an_ending_while_a_daemon_starts_leaves_no_daemon(shards, tmp_path, befo
 def test_a_job_does_not_run_on_the_servers_that_another_left(shards, tmp_path):
     again = """
         while squeue -h | grep -q .; do sleep 0.1; done
-        BEEOND_STAND_IN_FAULT= sbatch -W -o second.log "$JOBS/resnet50_beeond.sbatch" "${flags[@]}" --out=second || true
+        BEEOND_STAND_IN_FAULT= sbatch -W -o second.log --ntasks-per-node=1 "$JOBS/resnet50_beeond.sbatch" \
+            "${flags[@]}" --out=second || true
         eval "$(grep -o "pkill -f '[^']*'" second.log | head -1)"
-        while pgrep -f ^/opt/beegfs; do sleep 0.05; done
+        timeout 20 sh -c 'while pgrep -f ^/opt/beegfs; do sleep 0.05; done'
     """
     env = {"BEEOND_STAND_IN_FAULT": "slow-ssh"}
     done = run_on(
@@ -102,7 +103,8 @@ def test_deleting_that_outlasts_slurms_kill_wait_is_finished_by_the_epilog(shard
     done = run_on(
         tmp_path, shards, STARTED, env={"BEEOND_STAND_IN_FAULT": "slow-delete:100"}, meanwhile=cancel
     )
-    assert (done.record.status, done.record.finished, done.left) == ("cancelled", None, [])
+    left = [each for each in done.left if "beeond-store" not in each]  # the stand-in's own, on no node's disk
+    assert (done.record.status, done.record.finished, left) == ("cancelled", None, [])
     assert "BeeOND in " in done.record.left[0].what
 
 

@@ -45,7 +45,7 @@ def test_stripes_come_before_staging_and_the_record_holds_layout_fill_and_counte
 def test_what_lustre_does_otherwise_than_asked_is_noted(rig):
     assert rig.lustre(stripe_count=8).run(read_size="8MiB", shuffle="records").notes == [
         "stripe_count is 8, but the files lie on 3 of the 4 OSTs",
-        "this Lustre turns reads of 8MiB or more into direct I/O",
+        "this Lustre turns reads of 8 MiB or more into direct I/O",
     ]
     (rig.bin / "version").write_text("2.15.4")
     [note] = rig.lustre(stripe_count=2).run(read_size="8MiB", shuffle="records").notes
