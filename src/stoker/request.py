@@ -58,7 +58,7 @@ def check_request(options: Options) -> Request:
     darshan.find_library(site)
     storage = storage or InPlace(kind=data.scheme or "folder", place=data)
     storage.check_before_job()
-    if options.read_cap and not storage.on_node_disk:
+    if options.read_cap and storage.has_servers:
         raise SetupError(
             f"--read-cap limits the ranks' reads from a disk of their own node, and a storage of kind {storage.kind} "
             "is read through servers, which it cannot limit"

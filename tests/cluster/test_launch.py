@@ -69,15 +69,11 @@ def test_a_launcher_takes_any_layout_whatever_the_jobs_tasks(tmp_path, kind):
     sandbox(script, tmp_path, site)
     nodes = {
         name: " ".join(rank.node for rank in load_record(tmp_path / name).measurement.ranks)
-        for name in ("more", "uneven", "one", "fewer", "valid")
+        for name in ("more", "uneven", "one", "fewer")
     }
-    assert nodes == {
-        "more": "n1 n1 n2 n2",
-        "uneven": "n1 n1 n2",
-        "one": "n1",
-        "fewer": "n1 n2",
-        "valid": "n1 n1 n2",
-    }
+    assert nodes == {"more": "n1 n1 n2 n2", "uneven": "n1 n1 n2", "one": "n1", "fewer": "n1 n2"}
+    validated = load_record(tmp_path / "valid")
+    assert (validated.status, validated.validation.trials[0].gpus) == ("ok", 3)
     assert len(list(tmp_path.glob("made/*.tfrecord"))) == 3
 
 

@@ -15,7 +15,7 @@ QUICK = "--data=/share/shards --mode=emulate --batch-size=4 --step-time=0.01 --n
 SET_UP = r"""
 name=fs${PWD##*/}
 export OSD_WBC_FSNAME=$name OSD_WBC_MGS_NID=192.0.2.1@tcp OSD_WBC_PRIMARY_MDT=0
-serve() { mkdir -p $2; OSD_WBC_TGT_TYPE=${1%?} OSD_WBC_INDEX=${1#???} mount -t lustre lustre-wbcfs $2 >/dev/null; }
+serve() { mkdir -p $2; OSD_WBC_TGT_TYPE=${1%?} OSD_WBC_INDEX=${1#???} mount -t lustre lustre-wbcfs $2 &>/dev/null; }
 modprobe -a lustre osd_wbcfs ksocklnd mgs mdt ofd lod osp mdd
 lctl network up
 mountpoint -q /run/mgs || serve MGT0 /run/mgs
@@ -83,6 +83,7 @@ def test_a_job_whose_ost_dies_ends_with_that_cause_and_names_what_it_left(machin
         await grep 'taking down' out.log
         cp -r out meanwhile
         finish; leftovers >left
+        [ "$(sinfo --noheader --states=idle --format=%D)" = 2 ]  # no process was stuck, so no node is drained
     """)
     for record in (ran.record("meanwhile"), ran.record()):
         assert record.status == "failed" and record.error.startswith(

@@ -24,6 +24,8 @@ from stoker.site import Timeouts
 P = ParamSpec("P")
 R = TypeVar("R")
 
+RELEASE_S = 600  # only for a held function that does not use cleanup.owned, whose steps have their own limit
+
 
 @dataclass(frozen=True)
 class Nodes:
@@ -117,7 +119,7 @@ class Nodes:
             return
         request = {"id": next(self.link.numbers), "release": request_id}
         try:
-            replies = self.link.ask(request, self.chosen, self.timeout_s + 60, "clean-up")
+            replies = self.link.ask(request, self.chosen, RELEASE_S, "clean-up")
         finally:
             problems = undo_for_lost_agents(self.link, request_id)
         self._raise_errors([*replies.items(), *((node, {"error": text}) for node, text in problems)])

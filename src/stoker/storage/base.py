@@ -27,8 +27,8 @@ class Storage(StorageSpec):
         return "spread"
 
     @property
-    def on_node_disk(self) -> bool:
-        """Whether the ranks may be reading from a disk of their own node, which --read-cap needs."""
+    def has_servers(self) -> bool:
+        """Whether it is known to be read through servers, which --read-cap cannot limit."""
         return False
 
     def check(self) -> None:

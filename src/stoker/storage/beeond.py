@@ -67,6 +67,10 @@ class Beeond(Storage):
         return self
 
     @property
+    def has_servers(self) -> bool:
+        return True
+
+    @property
     def _striped(self) -> bool:
         return bool(self.stripe_count or self.stripe_size)
 

@@ -14,10 +14,6 @@ class Folder(Lasting):
     path: str
     type: str | None = None  # the file system that it must be, such as nfs4 or gpfs
 
-    @property
-    def on_node_disk(self) -> bool:
-        return True
-
     def check(self) -> None:
         host.require_folder(expand(self.path))
 

@@ -12,8 +12,8 @@ class InPlace(Lasting):
     place: Place
 
     @property
-    def on_node_disk(self) -> bool:
-        return not self.place.scheme
+    def has_servers(self) -> bool:
+        return bool(self.place.scheme)
 
     def check(self) -> None:
         library_for(self.place)

@@ -184,8 +184,14 @@ class Lustre(Mounted):
 
 
 def _unmount(mount: str, umount: list[str]) -> None:
-    """--force fails the requests that wait for a dead server, and so frees whatever hangs on them."""
-    for flags in ([], ["--force"], ["--lazy"]):
+    """With a server down, a plain umount waits in the kernel beyond SIGKILL, and Slurm then drains the node.
+
+    --force fails the requests that wait, and frees whatever hangs on them. It is not the rule, because it leaves
+    the servers to evict this client.
+    """
+    osts = lustre_facts.osts(mount) if host.is_mounted(mount) else lustre_facts.Osts()
+    plain: list[list[str]] = [[]] if osts.fill and not osts.silent else []
+    for flags in [*plain, ["--force"], ["--force", "--lazy"]]:
         if host.is_mounted(mount):
             with suppress(StokerError):
                 commands.run([*umount, *flags, "--no-canonicalize", mount], UNMOUNT_S)

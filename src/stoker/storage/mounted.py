@@ -18,6 +18,10 @@ class Mounted(Lasting):
     alias: str | None = None  # datasets below this path are looked for in the mount, and not staged
     mount_timeout: Seconds = 120
 
+    @property
+    def has_servers(self) -> bool:
+        return True
+
     def folder(self, nodes: Nodes) -> str:
         return os.path.join(os.path.abspath(expand(self.disk)), nodes.tag)
 

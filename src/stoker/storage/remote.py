@@ -46,6 +46,10 @@ class Access(Config):
 class Remote(Lasting, Access):
     url: str  # where Stoker may make folders of its own
 
+    @property
+    def has_servers(self) -> bool:
+        return True
+
     def check_before_job(self) -> None:
         library_for(self.place_at(self.url))
 
