@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 
 import pytest
@@ -13,16 +14,11 @@ from tests.support.disk import loop_disk  # noqa: E402
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
-# These files' tests start no Slurm, server or browser, and need nothing installed.
-QUICK = [
-    "test_site",
-    "test_units",
-    "data/test_cache",
-    "data/test_listing",
-    "data/test_reader",
-    "data/test_tfrecord",
-    "ranks/test_gpus",
-]
+# The tests in these files start no Slurm, server or browser, and need nothing installed.
+QUICK = re.compile(
+    r"test_(site|units)|ranks/test_gpus|data/test_(cache|listing|reader|tfrecord)|workflows/test_sweep_plan"
+    r"|analysis/test_(capacity|scaling|schemas)"
+)
 
 
 def pytest_sessionstart(session):
@@ -36,7 +32,7 @@ def pytest_sessionstart(session):
 
 
 def pytest_itemcollected(item):
-    if str(item.path.relative_to(ROOT / "tests").with_suffix("")) in QUICK:
+    if QUICK.fullmatch(str(item.path.relative_to(ROOT / "tests").with_suffix(""))):
         item.add_marker("quick")
 
 

@@ -65,7 +65,9 @@ def test_a_launcher_takes_any_layout_whatever_the_jobs_tasks(tmp_path, kind):
         stoker validate --data=many --batch-size=1 --step-time=0.02 --duration=0.7 --repeats=2 --gpus=3 \\
             --max-gpus=3 --no-experiments --allow-unknown-cache --out=valid || [ $? = 3 ]
     """)
-    script = "for tasks in 1 8; do sbatch -W -o log -N2 --ntasks-per-node=$tasks job || { cat log; exit 1; }; done"
+    script = (
+        "for tasks in 1 8; do sbatch -W -o log -N2 --ntasks-per-node=$tasks job || { cat log; exit 1; }; done"
+    )
     sandbox(script, tmp_path, site)
     nodes = {
         name: " ".join(rank.node for rank in load_record(tmp_path / name).measurement.ranks)

@@ -1,5 +1,7 @@
 """Lustre 2.17, with servers that keep their data in memory. Each test has a file system of its own."""
 
+import re
+
 import pytest
 
 from tests.kernel.machine import INSTALLS
@@ -73,22 +75,29 @@ def test_a_deactivated_ost_is_counted_and_named(machine):
     assert (storage.details["OSTs"], storage.counters["unreachable OSTs"]) == ("3", "1")
 
 
-@pytest.mark.parametrize("where", ["source: '$source', disk: /local", "path: $mount"])
-def test_a_job_whose_ost_dies_ends_with_that_cause_and_names_what_it_left(machine, where):
+@pytest.mark.parametrize(
+    ("user", "where"),
+    [("root", "source: '$source', disk: /local"), ("ordinary", "path: $mount")],
+    ids=["the job's mount", "the site's mount"],
+)
+def test_a_job_whose_ost_dies_ends_with_that_cause_and_names_what_it_left(machine, user, where):
+    """Removing a file waits for the dead OST if the client still holds a lock on it, as an ordinary user's does."""
     ran = machine.run(f"""{SET_UP}
         site "{where}, stripe_count: 3"
+        [ {user} = root ] || become_ordinary
         submit out resnet50_lustre {QUICK} --epochs=10000 --read-timeout=20
         await grep 'epoch 1:' out.log
         umount -f /run/$name/OST2
         await grep 'taking down' out.log
         cp -r out meanwhile
-        finish; leftovers >left
+        finish; leftovers >left; echo $mount/* >on-lustre
         [ "$(sinfo --noheader --states=idle --format=%D)" = 2 ]  # no process was stuck, so no node is drained
     """)
     for record in (ran.record("meanwhile"), ran.record()):
         assert record.status == "failed" and record.error.startswith(
             "Lustre's OST 2 (OST0002) does not answer"
         )
-    [left] = ran.record().left
-    assert left.what.endswith("-data") and "rm -rf" in left.command and left.command in ran.record().error
-    assert ran.record().finished and ran.text("left") == ""
+    assert record.finished and ran.text("left") == ""
+    staged = re.findall(r"stoker-\S+", ran.text("on-lustre"))
+    assert [left.what.rpartition("/")[2] for left in record.left] == staged
+    assert all(left.command in record.error for left in record.left)

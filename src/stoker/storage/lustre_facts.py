@@ -60,7 +60,9 @@ def parse_osts(listed: str, usage: str) -> Osts:
 
 
 def osts(folder: str) -> Osts:
-    return parse_osts(_ask("lfs", "osts", folder) or "", _ask("lfs", "df", "--lazy", folder) or "")
+    # `lfs df` fails if any target does, and its lines matter most then.
+    usage = _ask("sh", "-c", 'lfs df --lazy "$0" || true', folder)
+    return parse_osts(_ask("lfs", "osts", folder) or "", usage or "")
 
 
 def describe_osts(found: Osts) -> tuple[dict[str, str], dict[str, str]]:
