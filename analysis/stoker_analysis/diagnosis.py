@@ -85,22 +85,28 @@ def _straggler(case: _Case) -> Finding | None:
     return None
 
 
-def _between_ranks(case: _Case) -> Finding | None:
-    """The GPUs would starve with no storage at all."""
-    ranks, threshold = case.run.ranks, case.settings.busy_threshold
-    if case.settings.mode == "train":
-        waited = (
-            sum(rank.input_wait_s for rank in ranks) / case.run.steady_s
-        )  # any one rank's wait holds all up
-        idle_share = 1 - (case.run.gpu_busy or 0)
-        if waited >= idle_share / 4:
-            return None
-        if median(rank.peer_wait_s for rank in ranks) / case.run.steady_s > idle_share / 2:
-            return "network", "the ranks hardly wait for input: the time goes to the gradients' allreduce"
+def _between_training_ranks(case: _Case) -> Finding | None:
+    run = case.run
+    idle_share = 1 - (run.gpu_busy or 0)
+    # A sum, since any one rank's wait holds all up.
+    if sum(rank.input_wait_s for rank in run.ranks) / run.steady_s >= idle_share / 4:
+        return None
+    found = "the ranks hardly wait for input"
+    if median(rank.peer_wait_s for rank in run.ranks) / run.steady_s < idle_share / 2:
+        return "client", f"{found} or for each other: the time goes to the host, between the steps"
+    if (busiest := max((load.cpu_busy for load in run.loads), default=0)) > SATURATED:
         return (
             "client",
-            "the ranks hardly wait for input or for each other: the time goes to the host between steps",
+            f"{found}: the time goes to the gradients' allreduce, on CPUs that are {busiest:.0%} busy",
         )
+    return "network", f"{found}: the time goes to the gradients' allreduce"
+
+
+def _between_ranks(case: _Case) -> Finding | None:
+    """The GPUs would starve with no storage at all."""
+    if case.settings.mode == "train":
+        return _between_training_ranks(case)
+    ranks, threshold = case.run.ranks, case.settings.busy_threshold
     idle = case.tried.get("no_reads")
     if not idle or idle.gpu_busy is None or idle.gpu_busy >= threshold or case.is_enough(idle):
         return None

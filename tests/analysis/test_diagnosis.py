@@ -4,6 +4,7 @@ import pytest
 
 from stoker.measurement import Experiment, NodeLoad
 from stoker_analysis.diagnosis import diagnose
+from tests.analysis import records
 from tests.support import run, write_shards
 from tests.support.causes import CAUSES, STARVED, verdict_of
 
@@ -65,3 +66,23 @@ def test_advice_is_particular_to_the_storage(starved, kind, text):
         update={"storage": starved.storage.model_copy(update={"kind": kind})}
     )
     assert text in " ".join(diagnose(record).advice)
+
+
+@pytest.mark.parametrize(
+    ("peer_share", "cpu_busy", "limit"), [(1, 0.3, "network"), (1, 0.99, "client"), (0, 0.3, "client")]
+)
+def test_in_training_the_network_is_blamed_only_for_a_wait_in_the_allreduce(peer_share, cpu_busy, limit):
+    record = records.run(ceiling=1000, settings={"mode": "train"})
+    ranks = [
+        rank.model_copy(update={"input_wait_s": 0, "peer_wait_s": peer_share * rank.input_wait_s})
+        for rank in record.measurement.ranks
+    ]
+    loads = [record.measurement.loads[0].model_copy(update={"cpu_busy": cpu_busy})]
+    measurement = record.measurement.model_copy(update={"ranks": ranks, "loads": loads})
+    assert diagnose(record.model_copy(update={"measurement": measurement})).limit == limit
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_a_warm_run_on_beeond_is_first_told_to_read_directly(direct):
+    record = records.run(caches=["warm"], settings={"direct": direct}, facts={"kind": "beeond"})
+    assert ("--direct" in diagnose(record).advice[0]) != direct

@@ -2,6 +2,7 @@
 # Functions for the scripts that run in the virtual machine.
 unset BASH_ENV
 export STOKER_SITE=$PWD/site.yaml
+scontrol update nodename='n[1-2]' state=resume 2>/dev/null || true  # in case a test that failed drained them
 as=()  # what runs sbatch
 
 on_n2() { nsenter --target "$(cat /scratch/.n2.pid)" --mount --uts --net "$@"; }

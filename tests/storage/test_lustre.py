@@ -11,7 +11,7 @@ from stoker.request import check_request
 from stoker.schema import validate
 from stoker.storage.lustre import Lustre
 from stoker.storage.lustre_facts import parse_layout
-from tests.storage.rig import SAMPLES, contents
+from tests.storage.rig import SAMPLES, contents, wait_for
 from tests.support import need, write_shards
 
 
@@ -62,6 +62,15 @@ def test_larger_reads_stay_under_the_size_that_lustre_turns_direct(rig):
 def test_a_failed_job_names_the_ost_that_does_not_answer_and_not_one_that_is_retired(rig):
     (rig.data / "train/part 0.tfrecord").write_bytes(rig.original["train/part 0.tfrecord"][:-9])
     assert rig.lustre().run(status=1).error.startswith("Lustre's OST 10 (OST000a) does not answer\n")
+
+
+def test_no_lock_is_dropped_once_an_ost_has_died(rig):
+    (rig.bin / "all-answer").touch()
+    with rig.lustre().running(step_time=0.1, epochs=2) as running:
+        wait_for(lambda: (rig.bin / "log").exists() and calls(rig, "lctl set_param"), "the first epoch")
+        (rig.bin / "all-answer").unlink()
+        assert running.record(status=1).error.startswith("Lustre's OST 10")
+    assert len(calls(rig, "lctl set_param")) == 1
 
 
 def test_an_adopted_mount_is_read_in_place_and_never_unmounted(rig):

@@ -34,12 +34,13 @@ class SlowFs:
     """Reads of files whose names hold `only` take `read_s`. Opens take `open_s`, one at a time.
 
     Once the file `dead_once` exists, nothing can be opened or removed: the caller waits in the kernel for ever.
+    Each open adds a line to `open_log`.
     """
 
     use_ns = True
 
-    def __init__(self, root, read_s=0, open_s=0, bytes_per_s=0, only="", dead_once=""):
-        self.dead_once = dead_once
+    def __init__(self, root, read_s=0, open_s=0, bytes_per_s=0, only="", dead_once="", open_log=os.devnull):
+        self.dead_once, self.open_log = dead_once, open_log
         self.root, self.read_s, self.open_s, self.bytes_per_s, self.only = (
             root,
             read_s,
@@ -73,6 +74,8 @@ class SlowFs:
 
     def open(self, path, flags):
         self._answer()
+        with open(self.open_log, "a") as log:
+            print(path, file=log)
         if self.open_s:
             self._queue(self.open_s)
         return os.open(self.root + path, flags & ~os.O_DIRECT)

@@ -31,6 +31,13 @@ def test_a_read_cap_holds_and_is_what_the_run_reports(disk, tmp_path):
     assert record.measurement.bytes_per_s == pytest.approx(10e6, rel=0.1)
 
 
+def test_a_run_that_is_to_stay_warm_opens_each_file_of_a_fuse_mount_only_to_read_it(shards, tmp_path):
+    """To open a file there can be to fetch it into a cache, or to empty the kernel's."""
+    with slow_mount(shards, open_log=str(tmp_path / "opens")) as mount:
+        record = run(tmp_path / "out", "--data", mount, *FLAT_OUT, "--cache=warm")
+    assert len((tmp_path / "opens").read_text().split()) == record.measurement.reads.opens == 4
+
+
 def test_a_read_cap_off_a_block_device_is_refused(shards, tmp_path):
     with slow_mount(shards) as mount:
         assert (

@@ -117,8 +117,14 @@ class Lustre(Mounted):
 
     def caches(self, nodes: Nodes) -> Caches:
         drop_locks = self._drop_locks(nodes)
+        # Dropping a lock of a dead OST waits in the kernel beyond SIGKILL, and Slurm then drains the node. So the
+        # OSTs are asked first, which fails if one has died since the job began.
+        all_answer = drop_locks and not any(
+            view.silent for view in nodes.call(lustre_facts.osts, self._root(nodes)).values()
+        )
+        ask_osts = [["lfs", "df", "--lazy", self._root(nodes)]] if all_answer and shutil.which("lfs") else []
         own = {
-            "node_commands": [drop_locks] if drop_locks else [],
+            "node_commands": [*ask_osts, drop_locks] if drop_locks else [],
             "keeps_locks": not drop_locks,
             "direct_from_bytes": self._client(nodes).direct_from_bytes,
         }
