@@ -21,7 +21,7 @@ await() {
     local tries=0
     until "$@" >/dev/null 2>&1; do
         ((++tries % 10)) || queued || { cat ./*.log; return 1; }  # each squeue takes the emulated CPU a second
-        sleep 1
+        sleep "${POLL_S:-1}"
     done
 }
 

@@ -115,7 +115,9 @@ def booted(folder):
         qemu += ["-virtfs", f"local,path={path},mount_tag={tag},security_model=none,multidevs=remap{access}"]
     for node in ("n1", "n2"):
         subprocess.run(
-            ["/sbin/mkfs.ext4", "-q", "-N", "400000", folder / node, "4G"], check=True, capture_output=True
+            ["/sbin/mkfs.ext4", "-q", "-O", "^has_journal", folder / node, "4G"],
+            check=True,
+            capture_output=True,
         )
         qemu += ["-drive", f"file={folder / node},format=raw,if=virtio,cache=unsafe"]
     with servers.Processes() as processes:

@@ -23,11 +23,11 @@ on_n2 sh -c 'mkdir -p /local/config && cp /etc/beegfs/*.conf /local/config &&
     sed -i "s/^connClientPortUDP.*/connClientPortUDP = 8014/" /local/config/beegfs-client.conf'
 site() {
     echo "{gpus: {pretend: true}, timeouts: {silent_node: 120}, $2
-        storages: {beeond: {kind: beeond, version: 7, disk: /local, $1}}}" >site.yaml
+        storages: {beeond: {kind: beeond, version: 7, start_timeout: 30min, disk: /local, $1}}}" >site.yaml
 }
 started="config: /local/config"
 stripes() {
-    await sh -c "ls $1/*/*.tfrecord"
+    POLL_S=5 await sh -c "ls $1/*/*.tfrecord"
     beegfs-ctl --sysMgmtdHost=n1 --connPortShift="$2" --getentryinfo "$(ls $1/*/*.tfrecord | head -1)" >stripes
 }
 by_prolog() {
@@ -43,15 +43,16 @@ def assert_striped(ran):
 
 
 def test_the_main_job_trains_on_two_nodes_with_its_stripes_set(machine):
+    """The model is the smallest, since the processor is emulated."""
     ran = machine.run(f"""{SET_UP}
         site "$started, command: beeond, stripe_count: 2, stripe_size: 128KiB"
-        submit out resnet50_beeond --data=/share/shards --image-size=32 --batch-size=50 --no-experiments
+        submit out resnet50_beeond --data=/share/shards --workload=trivial --image-size=16 --batch-size=25
         stripes '/local/stoker-*/mount' 1000
         finish; leftovers >left
     """, timeout_s=2700)  # fmt: skip
     record = ran.record()
     assert (record.status, record.storage.mount.type, ran.text("left")) == ("ok", "beegfs", "")
-    assert (record.settings.workload, record.settings.mode) == ("resnet50", "train")
+    assert (record.settings.workload, record.settings.mode) == ("trivial", "train")
     first, second = record.measurement.ranks
     assert (first.node, second.node, first.weights_digest) == ("n1", "n2", second.weights_digest)
     assert (record.measurement.samples, record.measurement.cache) == (200, "cold")
@@ -87,9 +88,12 @@ def test_a_job_does_not_run_on_a_server_that_another_left(machine):
     assert ran.text("left") == ""
 
 
-def test_an_ordinary_user_on_an_adopted_mount_gets_stripes_and_is_cold_with_direct(machine):
-    ran = machine.run(f"""{SET_UP}
+@pytest.fixture(scope="module")
+def adopted(machine):
+    """A start takes minutes, so these runs share one. Node n1's client has the native cache."""
+    return machine.run(f"""{SET_UP}
         sed -i 's/^sysAllowUserSetPattern.*/sysAllowUserSetPattern = true/' /local/config/beegfs-meta.conf
+        sed -i 's/^tuneFileCacheType.*/tuneFileCacheType = native/' /local/config/beegfs-client.conf
         by_prolog; become_ordinary
         site "adopt: /local/beeond, stripe_count: 2, stripe_size: 128KiB"
         as_ordinary stoker doctor >doctor || true
@@ -98,27 +102,30 @@ def test_an_ordinary_user_on_an_adopted_mount_gets_stripes_and_is_cold_with_dire
         finish
         submit direct resnet50_beeond {QUICK} --direct
         finish; ls /local/beeond >left
-    """)
-    assert re.search(r"lacks +storage beeond: .*warm.*--direct", ran.text("doctor"))
-    assert (ran.record("warm").measurement.cache, ran.record("direct").measurement.cache) == ("warm", "cold")
-    assert "Repeat it with --direct" in ran.text("warm.log") and ran.text("left") == ""
-    assert_striped(ran)
 
-
-def test_a_run_that_is_to_stay_warm_leaves_the_native_cache_as_it_was(machine):
-    """The servers' disks cannot tell, so this counts the bytes that n1 fetches from n2's server."""
-    ran = machine.run(f"""{SET_UP}
-        sed -i 's/^tuneFileCacheType.*/tuneFileCacheType = native/' /local/config/beegfs-client.conf
-        by_prolog
-        beegfs-ctl --sysMgmtdHost=n1 --connPortShift=2000 --setpattern --numtargets=2 --chunksize=64k /local/beeond
-        cp -r /share/shards /local/beeond; sync; cat /local/beeond/shards/* >/dev/null
+        cp -r /share/shards /local/beeond; sync -f /local/beeond; cat /local/beeond/shards/* >/dev/null
         received() {{ cat /sys/class/net/eth0/statistics/rx_bytes >>received; }}
         received
-        STOKER_SITE= stoker run {QUICK} --data=/local/beeond/shards --cache=warm --out=out
+        STOKER_SITE= stoker run {QUICK} --data=/local/beeond/shards --cache=warm --out=kept
         received
     """)
-    before, after = map(int, ran.text("received").split())
-    assert after - before < ran.record().dataset.bytes / 10
+
+
+def test_stripes_are_set_on_an_adopted_mount_and_nothing_is_left_in_it(adopted):
+    assert_striped(adopted)
+    assert adopted.text("left") == ""
+
+
+def test_an_ordinary_user_is_told_of_warm_epochs_and_is_cold_with_direct(adopted):
+    assert re.search(r"lacks +storage beeond: .*warm.*--direct", adopted.text("doctor"))
+    assert [adopted.record(name).measurement.cache for name in ("warm", "direct")] == ["warm", "cold"]
+    assert "Repeat it with --direct" in adopted.text("warm.log")
+
+
+def test_a_run_that_is_to_stay_warm_leaves_the_native_cache_as_it_was(adopted):
+    """The servers' disks cannot tell, so this counts the bytes that n1 fetched from n2's server."""
+    before, after = map(int, adopted.text("received").split())
+    assert after - before < adopted.record("kept").dataset.bytes / 10
 
 
 def test_doctor_catches_the_authentication_that_the_start_would_hang_on(machine):

@@ -81,7 +81,10 @@ def last_errors(folder: str) -> list[str]:
     for log in sorted(Path(folder, "logs").glob("*.log")):
         with suppress(OSError):
             errors = re.findall(r"(?m)^\([01E]\) .*?>> (.*)", log.read_text(errors="replace"))
-            errors = [error for error in errors if re.search("(?i)unable|cannot|error|fail", error)]
+            # A new management server always fails to read the states that it has yet to save.
+            errors = [
+                error for error in errors if re.search("(?i)^(?!could not read).*(unable|error|fail)", error)
+            ]
             lines += [f"{log.name.partition('_')[0]}: {error[:200]}" for error in errors[-1:]]
     return lines
 
