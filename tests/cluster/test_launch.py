@@ -55,7 +55,7 @@ def test_a_launcher_that_does_not_give_the_whole_world_stops_the_job(shards, tmp
 def test_a_launcher_takes_any_layout_whatever_the_jobs_tasks(tmp_path, kind):
     """A job of one task a node, and one of eight. The user's own host file is for another program."""
     (site := tmp_path / "site.yaml").write_text(f"launcher: {{kind: {kind}}}")
-    write_shards(tmp_path / "many", [50] * 8)
+    write_shards(tmp_path / "many", [50] * 8, size=100_000)
     (tmp_path / "job").write_text("""#!/bin/bash -e
         echo n2 >hosts; export SLURM_HOSTFILE=$PWD/hosts
         run() { stoker run --data=many --batch-size=4 --step-time=0 --no-experiments --ranks="$1" --out="$2"; }

@@ -71,7 +71,7 @@ class Link:
         self._other_output: deque[str] = deque(maxlen=5)
         self._hurried = False
         self._closed = threading.Event()
-        self._process = subprocess.Popen(
+        self.process = subprocess.Popen(
             agent_command(allocation, timeouts, some_nodes),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -83,9 +83,9 @@ class Link:
             threading.Thread(target=work, daemon=True).start()
 
     def _listen(self) -> None:
-        assert self._process.stdout
+        assert self.process.stdout
         unfinished: dict[int, str] = defaultdict(str)
-        for raw in self._process.stdout:
+        for raw in self.process.stdout:
             line = raw.decode(errors="replace").rstrip("\n")
             if ended := re.match(r"srun: error: \S+: tasks? ([\d,-]+): (.*)", line):
                 self._lose(expand_ranges(ended[1]), f"ended ({ended[2]})")
@@ -161,10 +161,10 @@ class Link:
             time.sleep(0.01)
 
     def _send(self, message: dict[str, Any]) -> None:
-        assert self._process.stdin
+        assert self.process.stdin
         with suppress(BrokenPipeError):  # the agents are then lost
-            self._process.stdin.write(json.dumps(message, default=to_jsonable_python).encode() + b"\n")
-            self._process.stdin.flush()
+            self.process.stdin.write(json.dumps(message, default=to_jsonable_python).encode() + b"\n")
+            self.process.stdin.flush()
 
     def ask(
         self,
@@ -202,10 +202,10 @@ class Link:
         return replies
 
     def close(self) -> None:
-        assert self._process.stdin
+        assert self.process.stdin
         self._closed.set()
         with suppress(BrokenPipeError):
-            self._process.stdin.close()
+            self.process.stdin.close()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(EXIT_GRACE_S if self._silent_s and not self.lost else 1)
-        commands.stop(self._process)
+            self.process.wait(EXIT_GRACE_S if self._silent_s and not self.lost else 1)
+        commands.stop(self.process)
