@@ -25,8 +25,8 @@ for earlier, trials in ((5, 100_000), (7, 50_000), (10, 20_000), (15, 20_000), (
     caught, false = caught_share(earlier, trials), false_alarm_share(earlier, trials)
     print(f"| {earlier} | {trials:,} | {caught:.1%} | {500 * false:.2f} |", flush=True)
 
-chance = random.Random(0)
-years = [nights(chance, NIGHTS) for _ in range(SERIES)]
+rng = random.Random(0)
+years = [nights(rng, NIGHTS) for _ in range(SERIES)]
 late = [judge(rates[:end]).state != "ok" for rates in years for end in range(NIGHTS - 40, NIGHTS)]
 print(f"After most of a year: {sum(late)} false alarms in {len(late):,} nights")
 
@@ -38,9 +38,9 @@ with tempfile.TemporaryDirectory() as results:
             rate *= 0.7 if (series, night) == (0, NIGHTS - 1) else 1
             started = now - timedelta(days=NIGHTS - 1 - night, hours=2)
             epochs = run(16, rate, step_s=0, slices=0).measurement.epochs
-            measurement = like.measurement.model_copy(update={"epochs": epochs})
+            measurement = like.measurement.with_changes(epochs=epochs)
             changes = {"started": started, "finished": started, "measurement": measurement}
-            text = like.model_copy(update=changes).model_dump_json()
+            text = like.with_changes(**changes).model_dump_json()
             Path(results, f"{night}/{series}").mkdir(parents=True)
             Path(results, f"{night}/{series}/record.json").write_text(text)
     found = json.loads(stoker("check", results, "--json", status=3).stdout)

@@ -15,17 +15,19 @@ from statistics import median
 
 from stoker.cluster import allocation
 from stoker.cluster.nodes import connect as connect_nodes
-from stoker.data import crew, posix, staging, tfrecord
+from stoker.data import staging, watchdog
+from stoker.data.formats import tfrecord
 from stoker.data.listing import list_dataset
-from stoker.data.reader import Reader
+from stoker.data.loaders.tensorflow import Reader
 from stoker.data.source import URL_READ_BYTES, Place, connect, place_of
+from stoker.data.sources import posix
 from stoker.record import Settings
 from stoker.units import format_rate
 from tests.support import servers
 
 SAMPLE = tfrecord.frame(os.urandom(114_660))
 SHAPES = {"12 shards of 57 MB": (12, 500), "2,000 files of 115 kB": (2000, 1)}
-THREADS = crew.THREADS
+THREADS = watchdog.THREADS
 
 
 def contestants(server, nodes, prefix, work):
@@ -35,7 +37,7 @@ def contestants(server, nodes, prefix, work):
 
     def stage():
         list_dataset(connect(place), place.url).save(work / "files.json")  # rclone has to list too
-        cargo = staging.Cargo(
+        cargo = staging.StagingSource(
             origin=place, listing_file=work / "files.json", bytes=listing.bytes, timeout_s=300
         )
         return staging.stage(nodes, cargo, Place(url=str(target)), staging.Method()).bytes

@@ -12,7 +12,7 @@ from stoker.cli import app
 from stoker.schema import read_yaml, validate
 from stoker.site import Container, Darshan, Gpus, Launcher, Site, Slurm, StorageSpec
 from stoker.storage import load_checked_site
-from stoker.sweep_plan import SweepPlan
+from stoker.workflows.sweep.plan import SweepPlan
 from tests.support import ROOT, command
 
 PAGES = {

@@ -1,7 +1,8 @@
 import pytest
 
 from stoker.errors import SetupError
-from stoker.options import Options, settings_for
+from stoker.job.options import Options
+from stoker.job.settings import settings_for
 from stoker.site import Site, expand
 from stoker.storage import load_checked_site
 from stoker.workload import SHIPPED, load_workload

@@ -12,7 +12,7 @@ from stoker.measurement import CacheState, Experiment, Measurement
 from stoker.probe_result import ProbeResult
 from stoker.schema import Frozen
 from stoker.site import Burst
-from stoker.workload import Format
+from stoker.workload import Format, LoaderName
 
 FORMAT = 1
 FILE_NAME = "record.json"
@@ -49,6 +49,7 @@ class Settings(Frozen):
     allreduce_bytes: int = 0
     decode: bool = False
     image_size: int = 224
+    loader: LoaderName = "tensorflow"
     shuffle: Literal["files", "records"] = "files"
     shuffle_buffer: int = 0
     read_bytes: int = 256 << 10

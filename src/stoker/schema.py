@@ -5,7 +5,7 @@ import itertools
 import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -42,6 +42,13 @@ class Frozen(BaseModel):
     """Data that Stoker writes. Keys that a later version added are ignored."""
 
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+
+    def with_changes(self, **changes: object) -> Self:
+        """Returns a copy with these fields changed. A misspelt field or a value of the wrong type is an error."""
+        if unknown := changes.keys() - type(self).model_fields.keys():
+            raise TypeError(f"{type(self).__name__} has no field {', '.join(sorted(unknown))}")
+        stated = {name: value for name, value in self if name in self.model_fields_set}
+        return self.model_validate(stated | changes)
 
 
 class Config(Frozen):

@@ -10,7 +10,9 @@ from stoker.schema import Config, Count, Seconds, Size, Whole, choices, read_yam
 
 SHIPPED = Path(__file__).with_name("workloads")
 
+# Each name is a module of stoker.data.formats, or of stoker.data.loaders.
 Format = Literal["tfrecord", "jpeg", "npz"]
+LoaderName = Literal["tensorflow"]
 
 
 class StepTime(Config):
@@ -33,6 +35,7 @@ class Workload(Config):
     image_size: Count = 224  # the edge of what the model sees
     classes: Count = 1000
     batch_size: Count
+    loader: LoaderName = "tensorflow"
     read_threads: Annotated[Count, Field(le=1024)] = 4
     shuffle_buffer: Whole = 0
     prefetch: Count = 2

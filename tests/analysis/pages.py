@@ -49,9 +49,9 @@ def full_run(folder, name):
         Checkpoint(step=100, bytes=10**9, stall_s=2),
         Checkpoint(step=200, bytes=10**9, stall_s=3, read_s=1.5, read_cache="cold"),
     ]
-    reads = record.measurement.reads.model_copy(update={"retries": 3})
-    measurement = record.measurement.model_copy(update={"checkpoints": checkpoints, "reads": reads})
-    (own,) = saved(folder, record.model_copy(update={"measurement": measurement}))
+    reads = record.measurement.reads.with_changes(retries=3)
+    measurement = record.measurement.with_changes(checkpoints=checkpoints, reads=reads)
+    (own,) = saved(folder, record.with_changes(measurement=measurement))
     rows = [reading(f"/{name}/{rank}", rank, 12 * 10**9, reads=400, seconds=400) for rank in range(8)]
     write_log(own / "run.darshan", 8, rows, run_s=480)
     return own
@@ -95,9 +95,9 @@ def plan(folder, name):
 
 
 def trend(folder, name):
-    now, chance = datetime.now(UTC), random.Random(0)
+    now, rng = datetime.now(UTC), random.Random(0)
     for more, last in ((_named(name), 0.7), ({}, 1)):
-        rates = nights(chance, 45)
+        rates = nights(rng, 45)
         for days, rate in enumerate(rates):
             saved(folder, run(4, rate * (last if days < 2 else 1), started=now - timedelta(days), **more))
     return trend_page(check_results(folder))

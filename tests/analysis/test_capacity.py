@@ -194,8 +194,8 @@ def test_a_warm_probe_is_no_evidence_and_an_unproved_one_is_labelled(from_record
 
 def test_what_a_timed_run_left_in_its_buffers_is_not_taken_for_larger_samples(from_records):
     whole = run(2).measurement
-    cut = whole.epochs[0].model_copy(update={"complete": False, "bytes": int(1.5 * whole.bytes_read)})
-    found = from_records([run(2, measurement=whole.model_copy(update={"epochs": [cut]}))], "--gpus=8")
+    cut = whole.epochs[0].with_changes(complete=False, bytes=int(1.5 * whole.bytes_read))
+    found = from_records([run(2, measurement=whole.with_changes(epochs=[cut]))], "--gpus=8")
     assert (found["demand"]["sample_bytes"], found["bytes_per_s"]) == pytest.approx((100_000, 1e8))
 
 

@@ -235,10 +235,10 @@ def test_a_log_beside_its_own_gzip_counts_once(tmp_path, read):
 
 
 def test_a_cut_or_damaged_log_is_refused_or_exact_and_never_a_silent_zero(tmp_path):
-    whole, chance = (REAL / "hvd_dxt_2ranks.darshan").read_bytes(), random.Random(0)
+    whole, rng = (REAL / "hvd_dxt_2ranks.darshan").read_bytes(), random.Random(0)
     cut = [whole[:length] for length in (0, 7, 100, 1328, 1600, 2000, 3000, len(whole) - 1)]
-    places = chance.sample(range(1328, len(whole) - 8), 12)
-    damaged = [whole[:at] + chance.randbytes(8) + whole[at + 8 :] for at in places]
+    places = rng.sample(range(1328, len(whole) - 8), 12)
+    damaged = [whole[:at] + rng.randbytes(8) + whole[at + 8 :] for at in places]
     damaged += [whole[:at] + b"\1" + whole[at + 1 :] for at in (32, 41, 64, 72, 73, 216)]  # the header's map
     for number, content in enumerate(cut + damaged):
         (tmp_path / f"{number}").write_bytes(content)

@@ -34,10 +34,8 @@ def with_rates(record, network_share=0, **multiples):
     experiments = [Experiment(name=n, seconds=2, **dict.fromkeys(rates, rate * m)) for n, m in names.items()]
     idle = dict.fromkeys(["cpu_busy", "disk_bytes_per_s", "disk_reads_per_s", "disk_busy"], 0)
     loads = [NodeLoad(node="n", network_bytes_per_s=1e9 * network_share, **idle)]
-    measurement = record.measurement.model_copy(update={"loads": loads})
-    return record.model_copy(
-        update={"experiments": experiments, "measurement": measurement, "node_network_bytes_per_s": 1e9}
-    )
+    measurement = record.measurement.with_changes(loads=loads)
+    return record.with_changes(experiments=experiments, measurement=measurement, node_network_bytes_per_s=1e9)
 
 
 def test_with_no_experiments_the_cause_is_unknown_and_not_a_guess(starved):
@@ -62,9 +60,7 @@ def test_the_storage_is_blamed_only_when_nothing_else_explains_the_run(starved, 
     ("kind", "text"), [("lustre", "OSTs"), ("hdfs", "DataNodes"), ("s3", "cache in front")]
 )
 def test_advice_is_particular_to_the_storage(starved, kind, text):
-    record = with_rates(starved).model_copy(
-        update={"storage": starved.storage.model_copy(update={"kind": kind})}
-    )
+    record = with_rates(starved).with_changes(storage=starved.storage.with_changes(kind=kind))
     assert text in " ".join(diagnose(record).advice)
 
 
@@ -74,12 +70,12 @@ def test_advice_is_particular_to_the_storage(starved, kind, text):
 def test_in_training_the_network_is_blamed_only_for_a_wait_in_the_allreduce(peer_share, cpu_busy, limit):
     record = records.run(ceiling=1000, settings={"mode": "train"})
     ranks = [
-        rank.model_copy(update={"input_wait_s": 0, "peer_wait_s": peer_share * rank.input_wait_s})
+        rank.with_changes(input_wait_s=0, peer_wait_s=peer_share * rank.input_wait_s)
         for rank in record.measurement.ranks
     ]
-    loads = [record.measurement.loads[0].model_copy(update={"cpu_busy": cpu_busy})]
-    measurement = record.measurement.model_copy(update={"ranks": ranks, "loads": loads})
-    assert diagnose(record.model_copy(update={"measurement": measurement})).limit == limit
+    loads = [record.measurement.loads[0].with_changes(cpu_busy=cpu_busy)]
+    measurement = record.measurement.with_changes(ranks=ranks, loads=loads)
+    assert diagnose(record.with_changes(measurement=measurement)).limit == limit
 
 
 @pytest.mark.parametrize("direct", [False, True])

@@ -19,7 +19,7 @@ def probe(name, facts=None, **found):
     record = run(
         facts=facts, kind="probe", measurement={}, probe=ProbeResult(name=name, tool="tool", **found)
     )
-    return record.model_copy(update={"settings": None})
+    return record.with_changes(settings=None)
 
 
 def grid(thread_rate=1.5e9, cache="cold"):
@@ -114,7 +114,7 @@ def test_a_workload_gets_the_rate_of_its_file_size():
     given = {need.workload: supply(reads(grid()), need) for need in needs("v100", 8, 4)}
     assert given["cosmoflow"] == (10e9, False)
     assert given["resnet50_jpeg"] == (pytest.approx(4000 * 114_660), False)
-    flat = [point.model_copy(update={"bytes_per_s": 5e7}) for point in reads(grid())]
+    flat = [point.with_changes(bytes_per_s=5e7) for point in reads(grid())]
     assert [need.workload for need in needs("v100", 8, 4) if supply(flat, need)[1]] == ["resnet50_jpeg"]
 
 
@@ -193,6 +193,6 @@ def test_every_probe_gets_its_plots_in_the_ordinary_report(tmp_path):
         probe("write", write=[download(720, 730), download(170, 725, 30)] * 2),
         probe("decode", decode=[ceiling(2000), ceiling(5000, pipeline="dali-gpu")]),
         probe("gds", gds=transfers({4 * KIB: 4.1, MIB: 1})),
-        probe("files").model_copy(update={"status": "failed"}),
+        probe("files").with_changes(status="failed"),
     )
     assert render_html(gather([tmp_path]).page()).count("data:image/svg+xml") == 2 + 1 + 1 + 4

@@ -67,11 +67,11 @@ def test_storages_stand_side_by_side_with_the_spread_of_their_repeats(report):
 
 @pytest.mark.parametrize("repeats", [1, 2, 5])
 def test_noise_is_seldom_called_a_difference_and_a_real_one_is(repeats):
-    chance = random.Random(0)
+    rng = random.Random(0)
 
     def share_called(ratio):
         def runs(rate):
-            return [chance.gauss(rate, 0.03 * rate) for _ in range(repeats)]
+            return [rng.gauss(rate, 0.03 * rate) for _ in range(repeats)]
 
         return sum(clearly_different(runs(ratio), runs(1)) for _ in range(400)) / 400
 

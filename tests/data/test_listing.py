@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stoker.data.formats.tfrecord import frame
 from stoker.data.listing import Listing, classes, list_dataset, shard
-from stoker.data.source import Entry, Place, connect
-from stoker.data.tfrecord import frame
+from stoker.data.source import ListedFile, Place, connect
 from stoker.errors import SetupError
 
 STRAYS = {
@@ -69,7 +69,7 @@ def test_a_folder_of_strays_is_no_dataset(tmp_path):
     st.sampled_from(["tfrecord", "jpeg"]),
 )
 def test_every_file_goes_to_one_rank_and_the_shards_are_even(sizes, ranks, file_format):
-    files = [Entry(str(number), size) for number, size in enumerate(sizes)]
+    files = [ListedFile(str(number), size) for number, size in enumerate(sizes)]
     shards = shard(Listing(file_format, files), ranks)
     assert all(shards) and sorted(entry for each in shards for entry in each) == sorted(files)
     loads = [sum(entry.size for entry in each) for each in shards]

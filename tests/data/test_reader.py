@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from stoker.data.listing import list_dataset
-from stoker.data.reader import Reader
+from stoker.data.loaders.tensorflow import Reader
 from stoker.data.source import Place, connect
 from stoker.errors import SetupError, StokerError
 from stoker.record import Settings

@@ -11,8 +11,8 @@ from stoker.cluster import allocation
 from stoker.cluster.nodes import connect
 from stoker.data import staging
 from stoker.data.listing import Listing
-from stoker.data.source import Entry, place_of
-from stoker.data.staging import Cargo, Method
+from stoker.data.source import ListedFile, place_of
+from stoker.data.staging import Method, StagingSource
 from stoker.errors import SetupError, StokerError
 from stoker.log import Every
 from stoker.storage.folder import Folder
@@ -42,9 +42,9 @@ def agent(*among):
 
 def cargo(rig, origin=None, sizes=None, timeout_s=60):
     sizes = sizes or {name: len(content) for name, content in rig.original.items()}
-    listing = Listing("tfrecord", [Entry(*pair) for pair in sorted(sizes.items())])
+    listing = Listing("tfrecord", [ListedFile(*pair) for pair in sorted(sizes.items())])
     listing.save(listing_file := rig.folder / f"{os.urandom(4).hex()}.json")
-    return Cargo(
+    return StagingSource(
         origin=place_of(str(origin or rig.data)),
         listing_file=listing_file,
         bytes=listing.bytes,

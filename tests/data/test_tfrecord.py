@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.data import example, tfrecord
+from stoker.data import example
+from stoker.data.formats import tfrecord
 
 payload_lists = st.lists(st.binary(max_size=300), max_size=8)
 

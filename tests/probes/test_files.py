@@ -9,9 +9,9 @@ import pytest
 
 from stoker.errors import StokerError
 from stoker.probes import elbencho, files, fio
+from stoker.probes.context import Transfer, elapsed_s
 from stoker.probes.fio import Load
 from stoker.probes.options import FilesOptions
-from stoker.probes.rig import Span, elapsed_s
 from stoker.record import load_record
 from tests.support import stoker
 from tests.support.jobs import job
@@ -104,7 +104,7 @@ def test_the_job_probes_beeond_from_both_nodes(tmp_path):
 
 
 def test_nodes_that_took_turns_are_not_added_up():
-    assert elapsed_s([Span(bytes=1, start_s=0, end_s=2), Span(bytes=1, start_s=2, end_s=4)]) == 4
+    assert elapsed_s([Transfer(bytes=1, start_s=0, end_s=2), Transfer(bytes=1, start_s=2, end_s=4)]) == 4
 
 
 def test_a_file_of_any_size_is_read_in_large_whole_blocks():
@@ -130,7 +130,7 @@ def test_quick_keeps_to_its_minute_on_a_slow_disk(monkeypatch):
         seconds = load.bytes / 5e6
         clock[0] += 1 + seconds + min(seconds, read_limit_s)
         return [
-            files._point(each, load, [Span(bytes=load.bytes, start_s=0, end_s=seconds)])
+            files._point(each, load, [Transfer(bytes=load.bytes, start_s=0, end_s=seconds)])
             for each in ("write", "read")
         ]
 
@@ -152,7 +152,7 @@ def test_needs_are_those_of_the_published_step_times():
 def test_an_old_fio_with_no_start_times_and_a_warning_is_read():
     jobs = [{"read": {"runtime": ms, "io_bytes": 100}} for ms in (1500, 2000)]
     span = fio.span_of("fio: a warning\n" + json.dumps({"jobs": jobs}), "read", asked_at=100, ended_at=103)
-    assert span == Span(bytes=200, start_s=1, end_s=3)
+    assert span == Transfer(bytes=200, start_s=1, end_s=3)
     with pytest.raises(StokerError, match="no results"):
         fio.span_of("", "read", 0, 0)
 

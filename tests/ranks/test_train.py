@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from stoker.options import Options, settings_for
+from stoker.job.options import Options
+from stoker.job.settings import settings_for
 from stoker.site import Site
 from stoker.workload import load_workload
 from tests.support import run, stoker
@@ -13,12 +14,12 @@ from tests.support import run, stoker
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """Dark and bright pictures, among them those that ImageNet is known for. Two ranks get 33 and 32."""
-    folder, chance = tmp_path_factory.mktemp("train"), np.random.default_rng(0)
+    folder, rng = tmp_path_factory.mktemp("train"), np.random.default_rng(0)
     odd = {0: ("CMYK", "JPEG"), 1: ("L", "JPEG"), 2: ("RGBA", "PNG")}
     for number in range(65):
         (label := folder / "data" / f"n0{number % 2}").mkdir(parents=True, exist_ok=True)
         mode, kind = odd.get(number, ("RGB", "JPEG"))
-        pixels = chance.integers(0, 80, (40, 50, 3), np.uint8) + 170 * (number % 2)
+        pixels = rng.integers(0, 80, (40, 50, 3), np.uint8) + 170 * (number % 2)
         Image.fromarray(pixels).convert(mode).save(label / f"{number}.JPEG", kind)
     flags = ["--workload=trivial", "--ranks=2", "--epochs=4", "--batch-size=4", "--image-size=16"]
     return folder / "out", run(

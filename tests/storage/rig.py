@@ -13,13 +13,13 @@ from unittest import mock
 
 import psutil
 
-from stoker import job
 from stoker.cluster import host
-from stoker.data import tfrecord
+from stoker.data.formats import tfrecord
 from stoker.errors import StokerError
-from stoker.options import Options
+from stoker.job import sequence
+from stoker.job.options import Options
+from stoker.job.request import check_request
 from stoker.record import load_record
-from stoker.request import check_request
 from stoker.site import load_site
 from stoker.storage import storages
 from tests.support import ROOT, need, need_fuse, sandbox, servers
@@ -60,9 +60,9 @@ class Rig:
             path.mkdir(parents=True)
         for program in (ROOT / "tests/support/stand_ins").iterdir():
             (self.bin / program.name).symlink_to(program)
-        chance = random.Random(0)
+        rng = random.Random(0)
         for number in range(FILES):
-            records = [tfrecord.frame(chance.randbytes(5000)) for _ in range(SAMPLES // FILES)]
+            records = [tfrecord.frame(rng.randbytes(5000)) for _ in range(SAMPLES // FILES)]
             (self.data / f"train/part {number}.tfrecord").write_bytes(b"".join(records))
         self.original = contents(self.data)
         self.bytes = sum(map(len, self.original.values()))
@@ -106,7 +106,7 @@ class Rig:
         with mock.patch.dict(os.environ, self.environment):
             self.out = self.folder / f"out-{secrets.token_hex(2)}"
             try:
-                job.run(check_request(self.options(**changes)), self.out)
+                sequence.run(check_request(self.options(**changes)), self.out)
                 assert status == 0
             except StokerError as error:
                 assert error.exit_status == status, error

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stoker.data import credentials, objects
 from stoker.data.source import Place, Repeatable, connect, place_of
+from stoker.data.sources import credentials, objects
 from stoker.errors import SetupError
 from stoker.storage import urls
 from tests.storage.rig import FILES, SAMPLES
@@ -228,7 +228,7 @@ def test_a_bad_url_is_refused(url, complaint):
 def test_a_missing_client_library_is_named_with_its_remedy(monkeypatch, url, module):
     monkeypatch.setitem(sys.modules, module, None)
     for ours in ("objects", "hdfs"):
-        monkeypatch.delitem(sys.modules, f"stoker.data.{ours}", raising=False)
+        monkeypatch.delitem(sys.modules, f"stoker.data.sources.{ours}", raising=False)
     with pytest.raises(SetupError, match=f"pip install {module.replace('_', '-')}"):
         connect(place_of(url))
 

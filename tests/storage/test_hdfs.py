@@ -3,8 +3,8 @@ import signal
 
 import pytest
 
-from stoker.data.hadoop import Hadoop
 from stoker.data.source import Place, place_of
+from stoker.data.sources.hadoop import Hadoop
 from stoker.errors import SetupError
 from tests.storage.rig import SAMPLES
 from tests.support import servers

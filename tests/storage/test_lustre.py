@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 
-from stoker import job
 from stoker.errors import SetupError
-from stoker.request import check_request
+from stoker.job import sequence
+from stoker.job.request import check_request
 from stoker.schema import validate
 from stoker.storage.lustre import Lustre
 from stoker.storage.lustre_facts import parse_layout
@@ -104,7 +104,7 @@ def test_a_mount_command_that_mounts_nothing_is_found_out(rig):
 def test_a_dry_run_prints_the_commands_and_runs_none(rig, capsys):
     rig.lustre(stripe_count=2, sudo=True)
     with mock.patch.dict(os.environ, rig.environment):
-        job.run(check_request(rig.options()), rig.out, dry_run=True)
+        sequence.run(check_request(rig.options()), rig.out, dry_run=True)
     printed = capsys.readouterr().out
     order = [
         "mount -t lustre -o flock mgs1@o2ib:mgs2@o2ib:/fs '",

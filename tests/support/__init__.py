@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from stoker.data import tfrecord
+from stoker.data.formats import tfrecord
 from stoker.record import load_record
 
 ROOT = Path(__file__).parents[2]
@@ -69,9 +69,9 @@ def sandbox(script, cwd, site=ROOT / "site-configs/sandbox.yaml", **options):
 def write_shards(folder, counts, size=1000):
     """A TFRecord file of random payloads for each count. Returns the payloads."""
     Path(folder).mkdir(parents=True, exist_ok=True)
-    chance, payloads = random.Random(0), []
+    rng, payloads = random.Random(0), []
     for number, count in enumerate(counts):
-        some = [chance.randbytes(size) for _ in range(count)]
+        some = [rng.randbytes(size) for _ in range(count)]
         Path(folder, f"part-{number}.tfrecord").write_bytes(b"".join(map(tfrecord.frame, some)))
         payloads += some
     return payloads

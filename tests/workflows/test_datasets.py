@@ -10,7 +10,8 @@ import psutil
 import pytest
 from PIL import Image
 
-from stoker.data import example, manifest, tfrecord
+from stoker.data import example, manifest
+from stoker.data.formats import tfrecord
 from stoker.workflows import datasets
 from stoker.workflows.datasets import MakeOptions
 from tests.support import ROOT, stoker

@@ -4,8 +4,8 @@ import pytest
 
 from stoker.errors import SetupError
 from stoker.site import Site, Slurm
-from stoker.sweep_plan import load_plan
-from stoker.workflows.sweep_jobs import Sweep, jobs_of, node_hours, point_command
+from stoker.workflows.sweep.jobs import Sweep, jobs_of, node_hours, point_command
+from stoker.workflows.sweep.plan import load_plan
 from tests.support import ROOT, stoker
 
 SITE = Site(
@@ -102,13 +102,13 @@ def test_a_plan_or_a_site_can_choose_the_memory(jobs):
             word for word in jobs(f"matrix: {{nodes: [1]}}\n{text}", site)[0].resources if "--mem" in word
         ]
 
-    limited = SITE.model_copy(update={"slurm": Slurm(mem="400G")})
+    limited = SITE.with_changes(slurm=Slurm(mem="400G"))
     assert (memory(""), memory("sbatch: --mem-per-cpu=2G"), memory("", limited)) == (["--mem=0"], [], [])
 
 
 @pytest.mark.parametrize(("parallel", "after"), [(False, ",afterany:1"), (True, "")])
 def test_other_storages_wait_unless_the_plan_says_parallel(parallel, after, jobs, tmp_path):
-    found = [job.model_copy(update={"id": str(number)}) for number, job in enumerate(jobs(PLAN))]
+    found = [job.with_changes(id=str(number)) for number, job in enumerate(jobs(PLAN))]
     sweep = Sweep(
         name="x",
         site=None,
@@ -127,13 +127,13 @@ def test_other_storages_wait_unless_the_plan_says_parallel(parallel, after, jobs
 def test_each_shipped_plan_is_sound_and_within_its_budget(path):
     plan = load_plan(path.stem)
     names = {*plan.matrix.get("storage", []), plan.settings.get("storage", "a")} - {"all"}
-    site = SITE.model_copy(update={"storages": dict.fromkeys(names, SITE.storages["a"])})
+    site = SITE.with_changes(storages=dict.fromkeys(names, SITE.storages["a"]))
     assert node_hours(jobs_of(plan, site, path.name)) <= plan.budget_node_hours
 
 
 def test_the_night_reads_flat_out_and_study_b_is_two_by_two():
     assert sum("--step-time=0.0" in job.arguments for job in jobs_of(load_plan("nightly"), SITE, "")) == 2
-    site = SITE.model_copy(update={"storages": {"local": SITE.storages["a"]}})
+    site = SITE.with_changes(storages={"local": SITE.storages["a"]})
     found = [" ".join(job.arguments) for job in jobs_of(load_plan("study_b_caps"), site, "")]
     assert [("memory-cap" in each, "read-cap" in each) for each in found] == [
         (memory, read) for memory in (False, True) for read in (False, True)

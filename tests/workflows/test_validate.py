@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.data.listing import Listing
-from stoker.data.source import Entry
+from stoker.data.read_history import ReadHistory
+from stoker.data.source import ListedFile
 from stoker.record import Trial, load_record
 from stoker.workflows.validate.search import Search
-from stoker.workflows.validate.unread import Unread
 from stoker_analysis.capacity.model import Demand
 from tests.support import report, stoker, write_shards
 from tests.support.slowfs import slow_mount
@@ -31,9 +31,9 @@ def searched(rate_at, first, most=4096):
     return search
 
 
-@given(ceiling=st.floats(0.1, 3000), first=st.integers(1, 512), chance=st.randoms(use_true_random=False))
-def test_the_edge_is_found_in_six_sizes_despite_noise(ceiling, first, chance):
-    search = searched(lambda _: ceiling * chance.uniform(0.99, 1.01), first)
+@given(ceiling=st.floats(0.1, 3000), first=st.integers(1, 512), rng=st.randoms(use_true_random=False))
+def test_the_edge_is_found_in_six_sizes_despite_noise(ceiling, first, rng):
+    search = searched(lambda _: ceiling * rng.uniform(0.99, 1.01), first)
     edge = math.floor(ceiling / 0.9)
     assert abs(search.held - edge) <= max(1, 0.1 * edge)
     assert len({trial.gpus for trial in search.trials}) <= 6
@@ -51,7 +51,7 @@ def test_a_size_whose_repeats_disagree_does_not_hold():
 
 
 def test_trials_read_no_file_twice_until_all_are_read():
-    unread = Unread(Listing("tfrecord", [Entry(str(number), 10) for number in range(10)]), seed=0)
+    unread = ReadHistory(Listing("tfrecord", [ListedFile(str(number), 10) for number in range(10)]), seed=0)
     taken = []
     for files, size in ((3, 0), (1, 35), (3, 0), (2, 0), (2, 0)):
         listing, read_since = unread.take(files, size)

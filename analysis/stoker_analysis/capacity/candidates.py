@@ -62,9 +62,7 @@ def _restated(facts: StorageFacts, spec: StorageSpec | None, question: Question)
         "burst": question.burst_accrual
         and Burst(accrual=question.burst_accrual, credits=question.burst_credits or 0),
     }
-    return facts.model_copy(
-        update={k: v for each in (stated, asked) for k, v in each.items() if v is not None}
-    )
+    return facts.with_changes(**{k: v for each in (stated, asked) for k, v in each.items() if v is not None})
 
 
 def candidates(

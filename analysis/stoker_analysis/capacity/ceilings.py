@@ -41,7 +41,7 @@ def _times(ceiling: Ceiling, factor: float, why: str) -> Ceiling:
     if factor == 1 or ceiling.for_each_gpus:
         return ceiling
     changes = {"samples_per_s": ceiling.samples_per_s * factor, "scaled": not ceiling.stated}
-    return ceiling.model_copy(update={**changes, "source": f"{ceiling.source}, {why}"})
+    return ceiling.with_changes(**changes, source=f"{ceiling.source}, {why}")
 
 
 def _measured(candidate: Candidate, demand: Demand, nodes: int) -> list[Ceiling]:

@@ -17,7 +17,7 @@ _ALIKE = 0.85  # rates this close are the same rate
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Observation:
     bytes_per_s: float
     source: str
     limit: Limit | None = None  # what held it there, if it is known to have been held
@@ -25,7 +25,7 @@ class Sighting:
     flat_out: bool = False
 
 
-def _run(record: Record, demand: Demand) -> Iterator[Sighting]:
+def _run(record: Record, demand: Demand) -> Iterator[Observation]:
     measurement = record.measurement
     epochs = [
         epoch for epoch in measurement.epochs if epoch.cache != "warm" and epoch.samples and epoch.seconds
@@ -35,7 +35,7 @@ def _run(record: Record, demand: Demand) -> Iterator[Sighting]:
     rate = sum(epoch.bytes for epoch in epochs) / sum(epoch.seconds for epoch in epochs)
     source = f"a run on {count(record.ranks, 'GPU')}"
     if measurement.cache == "warm" or measurement.too_short:
-        yield Sighting(rate, source)
+        yield Observation(rate, source)
         return
     limit = diagnose(record).limit
     flat_out = measurement.gpu_busy is None
@@ -43,27 +43,27 @@ def _run(record: Record, demand: Demand) -> Iterator[Sighting]:
     steady = (measurement.steady_samples_per_s or 0) * sample_bytes
     rate = steady if limit == "none" and not flat_out else min(rate, steady)
     held = limit != "none" and not (flat_out and limit == "unknown")
-    yield Sighting(rate, source, limit if held else None, record.ranks, flat_out)
+    yield Observation(rate, source, limit if held else None, record.ranks, flat_out)
     # A run that met the ceiling is the better measure of it. And the experiments read the run's data again,
     # so they count only where the caches are known to empty.
     if limit not in _SHARED and measurement.cache == "cold":
         for each in record.experiments:
             if each.name in ("reads_only", "more_threads"):
-                yield Sighting(each.bytes_per_s, f"an experiment after {source}")
+                yield Observation(each.bytes_per_s, f"an experiment after {source}")
 
 
-def _trials(record: Record, demand: Demand) -> Iterator[Sighting]:
+def _trials(record: Record, demand: Demand) -> Iterator[Observation]:
     assert record.validation
     for trial in record.validation.trials:
         if trial.bytes_per_s and trial.cache != "warm":
             limit = None if trial.fed else record.validation.verdict.limit
             used = (trial.samples_per_s or 0) * (demand.measured_sample_bytes or demand.sample_bytes)
-            yield Sighting(
+            yield Observation(
                 min(trial.bytes_per_s, used), f"a trial on {count(trial.gpus, 'GPU')}", limit, trial.gpus
             )
 
 
-def _probe(record: Record, demand: Demand) -> Iterator[Sighting]:
+def _probe(record: Record, demand: Demand) -> Iterator[Observation]:
     assert record.probe
     reads = [point for point in record.probe.files if point.phase == "read" and point.bytes_per_s]
     reads = [point for point in reads if point.cache != "warm"]
@@ -80,10 +80,10 @@ def _probe(record: Record, demand: Demand) -> Iterator[Sighting]:
     if limit == "metadata":  # then it is files a second that carry over to another size
         rate *= min(1, file_bytes / nearest)
     source = f"probe files on {count(len(record.nodes), 'node')}, at {format_size(nearest)} a file"
-    yield Sighting(rate, source, limit if levelled else None)
+    yield Observation(rate, source, limit if levelled else None)
 
 
-def _with_plateau(seen: list[Sighting]) -> list[Sighting]:
+def _with_plateau(seen: list[Observation]) -> list[Observation]:
     """Reading flat out has met a ceiling when many more ranks read no faster."""
     return [
         replace(each, limit="unknown")
@@ -108,7 +108,7 @@ def measured_ceilings(records: Sequence[Record], demand: Demand) -> list[Ceiling
     if not (everything := [seen for seen in runs + probes if seen.bytes_per_s]):
         return []
 
-    def ceiling(seen: Sighting, bytes_per_s: float, lower_bound: bool = False, each: int = 0) -> Ceiling:
+    def ceiling(seen: Observation, bytes_per_s: float, lower_bound: bool = False, each: int = 0) -> Ceiling:
         return Ceiling(
             limit=seen.limit if seen.limit and not lower_bound else "unknown",
             samples_per_s=bytes_per_s / demand.sample_bytes,

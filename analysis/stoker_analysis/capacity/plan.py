@@ -77,7 +77,7 @@ def _option(
     credits = after = None
     if facts.burst:
         volumes = cluster.nodes if facts.kind == "local" else 1
-        burst = facts.burst.model_copy(update={key: volumes * value for key, value in facts.burst})
+        burst = facts.burst.with_changes(**{key: volumes * value for key, value in facts.burst})
         credits = budget(burst, now.bytes_per_s, question.duration, question.idle or 0)
         if credits.runs_out_s is not None:
             after = predict(demand, ceilings + stated_ceilings(demand, burst.accrual, None), gpus)

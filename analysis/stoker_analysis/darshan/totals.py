@@ -129,19 +129,16 @@ def add_up(logs: Sequence[Log], request: Request, unreadable: list[str]) -> Summ
     sizes = [int(whole.posix[counter].clip(0).sum()) for counter in SIZE_COUNTERS]
     by_rank, by_node = _by_rank(whole, request.nodes)
     by_ost, by_mount = _by_place(whole)
-    return summary.model_copy(
-        update={
-            # Darshan writes -1 for what it could not count.
-            **{name: whole.posix[counter].clip(0).sum().item() for name, counter in counters.items()},
-            "files": len(whole.names),
-            "sequential_share": following_share(whole, "POSIX_SEQ_READS"),
-            "consecutive_share": following_share(whole, "POSIX_CONSEC_READS"),
-            "read_sizes": dict(zip(SIZE_BINS, sizes, strict=True)),
-            "by_job": _by_job(jobs),
-            "by_rank": by_rank,
-            "by_node": [] if jobs[1:] else by_node,
-            "by_ost": by_ost,
-            "by_mount": by_mount,
-            "timeline": timeline(whole),
-        }
+    return summary.with_changes(
+        **{name: whole.posix[counter].clip(0).sum().item() for name, counter in counters.items()},
+        files=len(whole.names),
+        sequential_share=following_share(whole, "POSIX_SEQ_READS"),
+        consecutive_share=following_share(whole, "POSIX_CONSEC_READS"),
+        read_sizes=dict(zip(SIZE_BINS, sizes, strict=True)),
+        by_job=_by_job(jobs),
+        by_rank=by_rank,
+        by_node=[] if jobs[1:] else by_node,
+        by_ost=by_ost,
+        by_mount=by_mount,
+        timeline=timeline(whole),
     )

@@ -26,8 +26,8 @@ def record_page(record: Record, darshan: Summary | None) -> Page:
     answer, tone = headline.answer(record, verdict)
     caveats = headline.caveats(record) + (darshan_caveats(darshan) if darshan else [])
     figures = run.key_figures(record.measurement)
-    lead = run.verdict_sections(verdict.model_copy(update={"advice": []}))
-    advice = run.verdict_sections(verdict.model_copy(update={"evidence": []}))
+    lead = run.verdict_sections(verdict.with_changes(advice=[]))
+    advice = run.verdict_sections(verdict.with_changes(evidence=[]))
     measured = [
         run.time_section(record),
         run.timeline_section(record),

@@ -34,8 +34,9 @@ def make(
 ) -> None:
     """Write a dataset, in parallel. Repeat the command to resume it."""
     from stoker.workflows import datasets
+    from stoker.workflows.make_options import MakeOptions
 
-    made = datasets.make(folder, flags.parsed(datasets.MakeOptions, context))
+    made = datasets.make(folder, flags.parsed(MakeOptions, context))
     print(f"{folder}: {made.recipe.files:,} {made.recipe.format} files, {format_size(made.bytes or 0)}")
 
 

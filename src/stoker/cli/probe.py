@@ -74,7 +74,7 @@ def decode(
     out: flags.Out = None,
 ) -> None:
     """The ceiling of read, decode and resize, with no model."""
-    from stoker.options import Options
+    from stoker.job.options import Options
     from stoker.probes.options import DecodeOptions
     from stoker.workflows import probe as workflow
 

@@ -58,7 +58,7 @@ def run(
     dry_run: flags.DryRun = False,
 ) -> None:
     """Take one measurement, in a Slurm allocation or on this machine."""
-    from stoker.options import Options
+    from stoker.job.options import Options
     from stoker.workflows import run as workflow
 
     workflow.run(flags.parsed(Options, context), out, dry_run)

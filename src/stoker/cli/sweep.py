@@ -32,7 +32,7 @@ def sweep(
 ) -> None:
     """Run a matrix of measurements as Slurm jobs, and report them together."""
     from stoker.workflows import sweep as workflow
-    from stoker.workflows.sweep_jobs import STATE_FILE
+    from stoker.workflows.sweep.jobs import STATE_FILE
 
     folder = Path(target).absolute()
     actions = status + cancel + resume + finish

@@ -39,6 +39,7 @@ def validate(
 ) -> None:
     """Find the most GPUs that a storage feeds, with no GPU needed. Exits 3 if it is short of --gpus."""
     from stoker.workflows import validate as workflow
+    from stoker.workflows.validate_options import ValidateOptions
 
-    if not workflow.validate(flags.parsed(workflow.ValidateOptions, context), out, dry_run):
+    if not workflow.validate(flags.parsed(ValidateOptions, context), out, dry_run):
         raise typer.Exit(SHORT_OF_TARGET)

@@ -8,10 +8,11 @@ from contextlib import closing, suppress
 
 from crc32c import crc32c
 
-from stoker.data import cache, crew, posix
+from stoker.data import cache, watchdog
+from stoker.data.formats.tfrecord import Corrupt
 from stoker.data.meter import Meter
-from stoker.data.source import Entry, Place, Repeatable, connect
-from stoker.data.tfrecord import Corrupt
+from stoker.data.source import ListedFile, Place, Repeatable, connect
+from stoker.data.sources import posix
 from stoker.errors import SetupError, StokerError
 from stoker.log import Every
 
@@ -26,7 +27,7 @@ class Copier:
         self,
         origin: Place,
         target: Place,
-        files: Sequence[Entry],
+        files: Sequence[ListedFile],
         writer: str,
         by_checksum: bool,
         timeout_s: float,
@@ -34,9 +35,7 @@ class Copier:
     ) -> None:
         self.missing = files
         self.source = connect(origin)
-        self.destination = connect(
-            target.model_copy(update={"options": {**target.options, "writer": writer}})
-        )
+        self.destination = connect(target.with_changes(options={**target.options, "writer": writer}))
         self._target, self._writer, self._by_checksum = target, writer, by_checksum
         self._timeout_s, self._tick = timeout_s, tick
         self._checksums: dict[str, int] = {}
@@ -46,10 +45,10 @@ class Copier:
     def resume(self) -> None:
         """Leaves in `missing` the files that no earlier job copied, or that have changed since."""
         self._unsaved = []
-        self._checksums = crew.within(self._timeout_s, f"reading {self._target.url}", self._ledgers)
+        self._checksums = watchdog.within(self._timeout_s, f"reading {self._target.url}", self._ledgers)
         whole = set()
 
-        def look(meter: Meter, entry: Entry) -> None:
+        def look(meter: Meter, entry: ListedFile) -> None:
             with suppress(OSError, Corrupt):
                 self._read_back(meter, entry)
                 whole.add(entry)
@@ -62,17 +61,17 @@ class Copier:
             return f"staging {name} to {self._target.url}"
 
         try:
-            crew.each_file(self.source, self.missing, self._copy, doing, self._timeout_s, self._tick)
+            watchdog.each_file(self.source, self.missing, self._copy, doing, self._timeout_s, self._tick)
         finally:
             with suppress(OSError, StokerError):  # without it the next job only copies more
-                crew.within(crew.STOP_GRACE_S, "", self._save_ledger)
+                watchdog.within(watchdog.STOP_GRACE_S, "", self._save_ledger)
         if not self._target.scheme:
             posix.flush(self._target.url)
 
     def verify(self) -> None:
         self._on_target(self.missing, self._read_back)
 
-    def _copy(self, meter: Meter, entry: Entry) -> None:
+    def _copy(self, meter: Meter, entry: ListedFile) -> None:
         checksum = 0
 
         def chunks() -> Iterator[memoryview]:
@@ -90,13 +89,13 @@ class Copier:
             if self._save_every.due():
                 self._save_ledger()
 
-    def _on_target(self, files: Sequence[Entry], work: Callable[[Meter, Entry], None]) -> None:
+    def _on_target(self, files: Sequence[ListedFile], work: Callable[[Meter, ListedFile], None]) -> None:
         def doing(name: str) -> str:
             return f"verifying {name} in {self._target.url}"
 
-        crew.each_file(self.destination, files, work, doing, self._timeout_s, self._tick)
+        watchdog.each_file(self.destination, files, work, doing, self._timeout_s, self._tick)
 
-    def _read_back(self, meter: Meter, entry: Entry) -> None:
+    def _read_back(self, meter: Meter, entry: ListedFile) -> None:
         if self._by_checksum and not self._target.scheme:
             cache.evict([f"{self._target.url}/{entry.name}"])  # or this would verify the node's memory
         checksum = 0
@@ -117,7 +116,7 @@ class Copier:
 
     def _ledgers(self) -> dict[str, int]:
         source, found = connect(self._target / LEDGERS), {}
-        meter = Meter(source, crew.FILE_BYTES)
+        meter = Meter(source, watchdog.FILE_BYTES)
         with suppress(SetupError):  # there is none yet
             for name, size in sorted(source.list()):
                 with suppress(OSError, ValueError, TypeError, Corrupt), closing(meter.open(name)) as file:

@@ -4,7 +4,7 @@ import io
 from collections.abc import Callable
 
 from stoker.data import example
-from stoker.data.reader import Sample
+from stoker.data.loaders.tensorflow import Sample
 from stoker.errors import StokerError
 from stoker.workload import Format
 

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stoker.data import manifest, tfrecord
-from stoker.data.source import Entry, Source
+from stoker.data import manifest
+from stoker.data.formats import tfrecord
+from stoker.data.source import ListedFile, Source
 from stoker.errors import SetupError
 from stoker.workload import Format
 
@@ -28,7 +29,7 @@ _SHARD = re.compile(r"(\.tfrec(ords?)?|\d-of-\d+)(\.gz)?$", re.IGNORECASE)
 @dataclass(frozen=True)
 class Listing:
     format: Format
-    files: list[Entry]  # sorted by name
+    files: list[ListedFile]  # sorted by name
     ignored: int = 0
 
     @property
@@ -42,13 +43,13 @@ class Listing:
     def load(path: Path) -> "Listing":
         file_format, files, ignored = json.loads(path.read_text())
         for index, pair in enumerate(files):  # in place, to spare a second copy of millions of files
-            files[index] = Entry(*pair)
+            files[index] = ListedFile(*pair)
         return Listing(file_format, files, ignored)
 
 
 def _unnamed_shards(
-    source: Source, unsure: list[Entry], named: list[Entry], tick: Callable[[], None]
-) -> list[Entry]:
+    source: Source, unsure: list[ListedFile], named: list[ListedFile], tick: Callable[[], None]
+) -> list[ListedFile]:
     """Those that start with a record, and those named like them: a damaged shard must fail, not vanish."""
     scratch = memoryview(bytearray(4096))
     patterns = {re.sub(r"\d+", "0", entry.name) for entry in named}
@@ -66,8 +67,8 @@ def _unnamed_shards(
 
 def list_dataset(source: Source, where: str, tick: Callable[[], None] = lambda: None) -> Listing:
     """The dataset is the format that holds the most bytes. Other files are strays."""
-    found: dict[Format, list[Entry]] = {"tfrecord": [], "jpeg": [], "npz": []}
-    unsure: list[Entry] = []
+    found: dict[Format, list[ListedFile]] = {"tfrecord": [], "jpeg": [], "npz": []}
+    unsure: list[ListedFile] = []
     seen = 0
     for entry in source.list():
         seen += entry.name != manifest.FILE_NAME
@@ -95,7 +96,7 @@ def class_of(name: str) -> str:
     return name.rpartition("/")[0].rpartition("/")[2]
 
 
-def classes(files: Iterable[Entry]) -> list[str]:
+def classes(files: Iterable[ListedFile]) -> list[str]:
     """A JPEG's class is the folder that it lies in, and its label is that name's place in this list."""
     return sorted({class_of(entry.name) for entry in files})
 
@@ -108,12 +109,12 @@ def require_files(files: int, ranks: int) -> None:
         )
 
 
-def shard(listing: Listing, ranks: int) -> list[Sequence[Entry]]:
+def shard(listing: Listing, ranks: int) -> list[Sequence[ListedFile]]:
     """Evens out the samples: by bytes where a file holds many, and by count where it holds one."""
     largest_first = sorted(listing.files, key=lambda entry: -entry.size)
     if listing.format != "tfrecord":
         return [largest_first[rank::ranks] for rank in range(ranks)]
-    shards: list[list[Entry]] = [[] for _ in range(ranks)]
+    shards: list[list[ListedFile]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
     for entry in largest_first:
         load, rank = loads[0]

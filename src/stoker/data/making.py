@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from stoker.data import samples, tfrecord
+from stoker.data import samples
+from stoker.data.formats import tfrecord
 from stoker.data.listing import Listing, class_of, classes
 from stoker.data.manifest import Recipe
 from stoker.data.meter import Meter
-from stoker.data.source import URL_READ_BYTES, Entry, Place, connect
+from stoker.data.source import URL_READ_BYTES, ListedFile, Place, connect
 from stoker.schema import Frozen
 
 
@@ -27,7 +28,7 @@ class MakePlan(Frozen):
 class Maker:
     def __init__(self, plan: MakePlan) -> None:
         self._recipe = plan.recipe
-        self._originals: Sequence[Entry] = []
+        self._originals: Sequence[ListedFile] = []
         if plan.origin and plan.listing_file:
             self._meter = Meter(connect(plan.origin), URL_READ_BYTES)
             originals = Listing.load(plan.listing_file).files
@@ -58,12 +59,12 @@ class Maker:
                 for entry in self._originals[number :: recipe.files]
             )
         else:
-            chance = np.random.default_rng([recipe.seed, number])
-            payloads = (samples.sample(recipe, chance) for _ in range(recipe.samples_per_file))
+            rng = np.random.default_rng([recipe.seed, number])
+            payloads = (samples.sample(recipe, rng) for _ in range(recipe.samples_per_file))
         pieces = map(tfrecord.frame, payloads) if recipe.format == "tfrecord" else payloads
         return map(memoryview, _gzipped(pieces) if recipe.gzip else pieces)
 
-    def _read(self, entry: Entry) -> Iterator[memoryview]:
+    def _read(self, entry: ListedFile) -> Iterator[memoryview]:
         with closing(self._meter.open(entry.name)) as file:
             yield from self._meter.chunks(file, 0, entry.size)
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter_ns
 
-from stoker.data.posix import ALIGNMENT
+from stoker.data.formats.tfrecord import Corrupt
 from stoker.data.source import File, Source
-from stoker.data.tfrecord import Corrupt
+from stoker.data.sources.posix import ALIGNMENT
 
 
 class Stopped(Exception):

@@ -12,18 +12,18 @@ from stoker.schema import Frozen, choices
 
 # The module for each URL scheme. It has `connect(place, direct) -> Source`, and is imported only when used.
 SCHEMES = {
-    "": "stoker.data.posix",
-    "s3": "stoker.data.objects",
-    "gs": "stoker.data.objects",
-    "az": "stoker.data.objects",
-    "hdfs": "stoker.data.hdfs",
+    "": "stoker.data.sources.posix",
+    "s3": "stoker.data.sources.objects",
+    "gs": "stoker.data.sources.objects",
+    "az": "stoker.data.sources.objects",
+    "hdfs": "stoker.data.sources.hdfs",
 }
 
 FILE_READ_BYTES = 256 << 10  # as TensorFlow's TFRecordDataset reads
 URL_READ_BYTES = 8 << 20
 
 
-class Entry(NamedTuple):
+class ListedFile(NamedTuple):
     name: str  # relative to the source, with forward slashes
     size: int
 
@@ -56,7 +56,7 @@ class Place(Frozen):
 
     def __truediv__(self, name: str) -> "Place":
         folder = self.url if self.url.endswith("://") else self.url.rstrip("/")  # hdfs:// is the default HDFS
-        return self.model_copy(update={"url": f"{folder}/{name}".removesuffix("/.")})
+        return self.with_changes(url=f"{folder}/{name}".removesuffix("/."))
 
 
 class File(Protocol):
@@ -72,7 +72,7 @@ class Source(Protocol):
     retries: int  # so far
     reads_ahead: int  # reads of one file to keep in flight at once; 0 where the kernel reads ahead
 
-    def list(self) -> Iterator[Entry]:
+    def list(self) -> Iterator[ListedFile]:
         """Every file below the place, in any order."""
 
     def open(self, name: str, random: bool = False) -> File: ...

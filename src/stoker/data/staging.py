@@ -9,11 +9,11 @@ from typing import Literal
 
 from stoker.cluster import agent, host
 from stoker.cluster.nodes import Nodes
-from stoker.data import crew
+from stoker.data import watchdog
 from stoker.data.copier import Copier
 from stoker.data.listing import Listing, shard
 from stoker.data.meter import Meter
-from stoker.data.source import Entry, Place, connect
+from stoker.data.source import ListedFile, Place, connect
 from stoker.errors import StokerError
 from stoker.log import Every, say
 from stoker.record import Staging
@@ -26,7 +26,7 @@ Verify = Literal["checksum", "size"]
 FLUSH_S = 600  # a node says nothing while it flushes
 
 
-class Cargo(Frozen):
+class StagingSource(Frozen):
     """A dataset that has been listed."""
 
     origin: Place
@@ -51,7 +51,7 @@ class _Overtaken(Exception):
 _copiers: dict[str, Copier] = {}  # in a node's agent, by target
 
 
-def _share(listing_file: Path, layout: Layout, tasks: list[int]) -> Sequence[Entry]:
+def _share(listing_file: Path, layout: Layout, tasks: list[int]) -> Sequence[ListedFile]:
     """What this node copies."""
     listing, node = Listing.load(listing_file), agent.index()
     if layout == "copy":
@@ -67,35 +67,41 @@ def _share(listing_file: Path, layout: Layout, tasks: list[int]) -> Sequence[Ent
 
 
 @contextmanager
-def _all_or_none(cargo: Cargo) -> Iterator[None]:
+def _all_or_none(source: StagingSource) -> Iterator[None]:
     try:
         with suppress(_Overtaken):
             yield
     except (StokerError, OSError):
-        cargo.listing_file.with_suffix(".failed").touch()
+        source.listing_file.with_suffix(".failed").touch()
         raise
 
 
-def _ticker(cargo: Cargo) -> Callable[[int], None]:
+def _ticker(source: StagingSource) -> Callable[[int], None]:
     def tick(done_bytes: int) -> None:
         agent.progress(done_bytes)
-        if cargo.listing_file.with_suffix(".failed").exists():
+        if source.listing_file.with_suffix(".failed").exists():
             raise _Overtaken
 
     return tick
 
 
 def _prepare(
-    cargo: Cargo, target: Place, layout: Layout, tasks: list[int], tag: str, verify: Verify, resume: bool
+    source: StagingSource,
+    target: Place,
+    layout: Layout,
+    tasks: list[int],
+    tag: str,
+    verify: Verify,
+    resume: bool,
 ) -> tuple[int, int, int]:
     """The files that are kept, and the files and bytes to copy."""
-    files, writer = _share(cargo.listing_file, layout, tasks), f".{tag}-{agent.index()}"
+    files, writer = _share(source.listing_file, layout, tasks), f".{tag}-{agent.index()}"
     copier = Copier(
-        cargo.origin, target, files, writer, verify == "checksum", cargo.timeout_s, _ticker(cargo)
+        source.origin, target, files, writer, verify == "checksum", source.timeout_s, _ticker(source)
     )
     _copiers[target.url] = copier
     if resume:
-        with _all_or_none(cargo):
+        with _all_or_none(source):
             copier.resume()
     return len(files) - len(copier.missing), len(copier.missing), sum(size for _, size in copier.missing)
 
@@ -104,35 +110,35 @@ def _require_space(url: str) -> None:
     host.require_space(url, sum(size for _, size in _copiers[url].missing))
 
 
-def _copy(cargo: Cargo, url: str) -> None:
-    with _all_or_none(cargo):
+def _copy(source: StagingSource, url: str) -> None:
+    with _all_or_none(source):
         _copiers[url].copy()
 
 
-def _verify(cargo: Cargo, url: str) -> tuple[int, bool]:
+def _verify(source: StagingSource, url: str) -> tuple[int, bool]:
     """Returns all the retries so far, and whether there may have been more."""
     copier = _copiers.pop(url)
-    with _all_or_none(cargo):
+    with _all_or_none(source):
         copier.verify()
     hidden = getattr(copier.destination, "retries_hidden", False)
     return copier.source.retries + copier.destination.retries, hidden
 
 
-def _reporting(nodes: Nodes, cargo: Cargo, verb: str, total_bytes: int) -> Nodes:
+def _reporting(nodes: Nodes, source: StagingSource, verb: str, total_bytes: int) -> Nodes:
     every = Every()
 
     def report(done_bytes: float) -> None:
         if every.due():
             say(f"{verb} {format_size(min(done_bytes, total_bytes))} of {format_size(total_bytes)}")
 
-    return nodes.within(cargo.timeout_s + FLUSH_S, report)
+    return nodes.within(source.timeout_s + FLUSH_S, report)
 
 
-def stage(nodes: Nodes, cargo: Cargo, target: Place, method: Method) -> Staging:
-    all_bytes = cargo.bytes * (len(nodes.allocation.hosts) if method.layout == "copy" else 1)
-    shares = _reporting(nodes, cargo, "checked", all_bytes).call(
+def stage(nodes: Nodes, source: StagingSource, target: Place, method: Method) -> Staging:
+    all_bytes = source.bytes * (len(nodes.allocation.hosts) if method.layout == "copy" else 1)
+    shares = _reporting(nodes, source, "checked", all_bytes).call(
         _prepare,
-        cargo,
+        source,
         target,
         method.layout,
         nodes.allocation.tasks,
@@ -147,10 +153,10 @@ def stage(nodes: Nodes, cargo: Cargo, target: Place, method: Method) -> Staging:
         else:
             nodes.call(_require_space, target.url)
     start = time.monotonic()
-    _reporting(nodes, cargo, "staged", size).call(_copy, cargo, target.url)
+    _reporting(nodes, source, "staged", size).call(_copy, source, target.url)
     copied = time.monotonic()
     method.before_verifying()
-    retries = _reporting(nodes, cargo, "verified", size).call(_verify, cargo, target.url).values()
+    retries = _reporting(nodes, source, "verified", size).call(_verify, source, target.url).values()
     return Staging(
         layout=method.layout,
         files=files,
@@ -164,17 +170,19 @@ def stage(nodes: Nodes, cargo: Cargo, target: Place, method: Method) -> Staging:
     )
 
 
-def _preload(cargo: Cargo, data: Place, tasks: list[int]) -> None:
-    def read(meter: Meter, entry: Entry) -> None:
+def _preload(source: StagingSource, data: Place, tasks: list[int]) -> None:
+    def read(meter: Meter, entry: ListedFile) -> None:
         with closing(meter.open(entry.name)) as file:
             for _ in meter.chunks(file, 0, entry.size):
                 pass
 
-    files = _share(cargo.listing_file, "shard", tasks)
-    with _all_or_none(cargo):
-        crew.each_file(connect(data), files, read, "preloading {}".format, cargo.timeout_s, _ticker(cargo))
+    files = _share(source.listing_file, "shard", tasks)
+    with _all_or_none(source):
+        watchdog.each_file(
+            connect(data), files, read, "preloading {}".format, source.timeout_s, _ticker(source)
+        )
 
 
-def preload(nodes: Nodes, cargo: Cargo, data: Place) -> None:
+def preload(nodes: Nodes, source: StagingSource, data: Place) -> None:
     """Each node reads the files of its own ranks, which fills a cache on it."""
-    _reporting(nodes, cargo, "preloaded", cargo.bytes).call(_preload, cargo, data, nodes.allocation.tasks)
+    _reporting(nodes, source, "preloaded", source.bytes).call(_preload, source, data, nodes.allocation.tasks)

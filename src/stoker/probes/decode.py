@@ -2,12 +2,12 @@
 
 import importlib.util
 
-from stoker.bench import MIN_SILENCE_S, Bench
 from stoker.cluster.nvidia import count_gpus
 from stoker.errors import SetupError
+from stoker.job.prepared_run import MIN_SILENCE_S, PreparedRun
 from stoker.probe_result import DecodePipeline, DecodePoint
 from stoker.ranks.decode_plan import DecodePlan
-from stoker.ranks.plan import Plan
+from stoker.ranks.plan import RankPlan
 from stoker.workload import Workload
 
 
@@ -41,11 +41,11 @@ def choose(
     return chosen
 
 
-def measure(bench: Bench, pipeline: DecodePipeline) -> DecodePoint:
-    def extended(plan: Plan) -> Plan:
+def measure(prepared_run: PreparedRun, pipeline: DecodePipeline) -> DecodePoint:
+    def extended(plan: RankPlan) -> RankPlan:
         return DecodePlan(**dict(plan), pipeline=pipeline)
 
-    silence_s = max(MIN_SILENCE_S, 3 * bench.settings.read_timeout_s)
+    silence_s = max(MIN_SILENCE_S, 3 * prepared_run.settings.read_timeout_s)
     return DecodePoint.model_validate_json(
-        bench.run_task("decode", extended, silence_s, pipeline == "dali-gpu")
+        prepared_run.run_task("decode", extended, silence_s, pipeline == "dali-gpu")
     )

@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterable
 
 from stoker.cluster import commands
-from stoker.data import posix
+from stoker.data.sources import posix
 from stoker.errors import StokerError
 from stoker.probe_result import Phase
+from stoker.probes.context import Transfer, inside
 from stoker.probes.fio import Load
-from stoker.probes.rig import Span, inside
 
 
 def command(phase: Phase, load: Load, limit_s: int | None, csv_file: str) -> list[str]:
@@ -34,13 +34,13 @@ def result_of(lines: Iterable[str], phase: Phase, load: Load) -> tuple[int, floa
         raise StokerError("elbencho wrote no results that Stoker can read: try --tool fio") from None
 
 
-def run(folder: str, phase: Phase, load: Load, limit_s: int | None, timeout_s: float) -> Span:
+def run(folder: str, phase: Phase, load: Load, limit_s: int | None, timeout_s: float) -> Transfer:
     asked_at = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch, open(f"{scratch}/csv", "w+") as results:
         commands.run(inside(folder, command(phase, load, limit_s, results.name)), timeout_s)
         ended_s = time.monotonic() - asked_at
         moved, seconds = result_of(results, phase, load)
     if phase == "read":
-        return Span(bytes=moved, start_s=ended_s - seconds, end_s=ended_s)
+        return Transfer(bytes=moved, start_s=ended_s - seconds, end_s=ended_s)
     posix.flush(folder)  # it has no fsync, and its --sync waits for every file system of the node
-    return Span(bytes=moved, start_s=ended_s - seconds, end_s=time.monotonic() - asked_at)
+    return Transfer(bytes=moved, start_s=ended_s - seconds, end_s=time.monotonic() - asked_at)

@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from stoker.cluster import agent, commands
-from stoker.data import cache, posix
+from stoker.data import cache
+from stoker.data.sources import posix
 from stoker.errors import SetupError, StokerError
 from stoker.measurement import CacheState
 from stoker.probe_result import FilesPoint, Need, Phase
 from stoker.probes import elbencho, fio
+from stoker.probes.context import ProbeContext, Transfer, elapsed_s, own_part
 from stoker.probes.fio import Load
 from stoker.probes.options import GIB, KIB, MIB, FilesOptions
-from stoker.probes.rig import Rig, Span, elapsed_s, own_part
 from stoker.ranks import counters
 from stoker.units import format_block, format_size
 from stoker.workload import SHIPPED, load_workload
@@ -76,7 +77,7 @@ def needs(gpu: str, gpus_a_node: int, nodes: int) -> list[Need]:
     ]
 
 
-def _write(tool: str, folders: list[str], load: Load) -> Span:
+def _write(tool: str, folders: list[str], load: Load) -> Transfer:
     folder = f"{folders[agent.index()]}/{CELL}"
     span = (fio.run if tool == "fio" else elbencho.run)(folder, "write", load, None, PHASE_TIMEOUT_S)
     if span.bytes != load.bytes:
@@ -98,7 +99,7 @@ def _evict(folders: list[str], caches: cache.Caches) -> None:
 
 def _read(
     tool: str, folders: list[str], load: Load, limit_s: int, server_folder: str | None
-) -> tuple[Span, int, int | None]:
+) -> tuple[Transfer, int, int | None]:
     """Also the bytes that the tool fetched from a device, and those that this node's server did."""
     server_disk = counters.disk_of(server_folder)
     server, before = counters.NodeCounters(server_disk), counters.device_bytes()
@@ -109,7 +110,7 @@ def _read(
 
 
 def _point(
-    phase: Phase, load: Load, spans: Sequence[Span], state: CacheState = "unknown", evidence: str = ""
+    phase: Phase, load: Load, spans: Sequence[Transfer], state: CacheState = "unknown", evidence: str = ""
 ) -> FilesPoint:
     moved, seconds = sum(span.bytes for span in spans), elapsed_s(spans)
     return FilesPoint(
@@ -125,27 +126,27 @@ def _point(
     )
 
 
-def _cell(rig: Rig, tool: str, load: Load, read_limit_s: int) -> tuple[FilesPoint, FilesPoint]:
-    nodes, caches = rig.nodes.within(PHASE_TIMEOUT_S + 30), rig.caches
+def _cell(context: ProbeContext, tool: str, load: Load, read_limit_s: int) -> tuple[FilesPoint, FilesPoint]:
+    nodes, caches = context.nodes.within(PHASE_TIMEOUT_S + 30), context.caches
     # A neighbour's files, where it can see them: a node remembers the names and sizes of its own.
-    others = rig.folders[1:] + rig.folders[:1] if rig.shared else rig.folders
-    with nodes.hold(own_part, rig.folders, CELL):
-        nodes.call(_flush, rig.folders, caches.server_folder)
-        written = nodes.call(_write, tool, rig.folders, load)
-        nodes.call(_flush, rig.folders, caches.server_folder)
-        nodes.call(_evict, rig.folders, caches)
+    others = context.folders[1:] + context.folders[:1] if context.shared else context.folders
+    with nodes.hold(own_part, context.folders, CELL):
+        nodes.call(_flush, context.folders, caches.server_folder)
+        written = nodes.call(_write, tool, context.folders, load)
+        nodes.call(_flush, context.folders, caches.server_folder)
+        nodes.call(_evict, context.folders, caches)
         if caches.server_command:
             nodes.run_here(caches.server_command)
         read = nodes.call(_read, tool, others, load, read_limit_s, caches.server_folder)
     spans, fetched, served = zip(*read.values(), strict=True)
     evidence = cache.Evidence(
-        file_system=rig.file_system,
+        file_system=context.file_system,
         read_bytes=sum(span.bytes for span in spans),
         device_bytes=sum(fetched),
         server_disk_bytes=None if None in served else sum(served),
         first_epoch=False,  # writing the files may have filled a cache on the nodes
         dataset_bytes=load.bytes * len(spans),
-        client_memory=rig.client_memory,
+        client_memory=context.client_memory,
     )
     judged = cache.judge(evidence, caches)
     return _point("write", load, list(written.values())), _point("read", load, spans, *judged)
@@ -160,7 +161,9 @@ def _load(grid: Grid, file_bytes: int, threads: int, rates: Sequence[float]) -> 
     return Load(threads=threads, files=files, file_bytes=blocks * block_bytes, block_bytes=block_bytes)
 
 
-def measure(rig: Rig, tool: str, grid: Grid, note: Callable[[str], None]) -> Iterator[Sequence[FilesPoint]]:
+def measure(
+    context: ProbeContext, tool: str, grid: Grid, note: Callable[[str], None]
+) -> Iterator[Sequence[FilesPoint]]:
     """Each cell is sized from the rates of the one before, and is taken again if that proves far too small."""
     # Up one row and down the next, so that each cell follows one like it.
     cells = [
@@ -179,8 +182,8 @@ def measure(rig: Rig, tool: str, grid: Grid, note: Callable[[str], None]) -> Ite
             needed_s = reserved_s if found else load.bytes / rates[0] + read_limit_s
             if time.monotonic() + needed_s > deadline or load.bytes > grid.most_bytes:
                 break
-            found = _cell(rig, tool, load, read_limit_s)
-            rates = [max(point.bytes_per_s, 1) / len(rig.folders) for point in found]
+            found = _cell(context, tool, load, read_limit_s)
+            rates = [max(point.bytes_per_s, 1) / len(context.folders) for point in found]
             tried, load = load, _load(grid, file_bytes, threads, rates)
             if load.files < 2 * tried.files:
                 break

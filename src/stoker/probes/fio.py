@@ -9,7 +9,7 @@ from typing import Any
 from stoker.cluster import commands
 from stoker.errors import StokerError
 from stoker.probe_result import Phase
-from stoker.probes.rig import Span, inside
+from stoker.probes.context import Transfer, inside
 from stoker.schema import Frozen
 
 
@@ -39,7 +39,7 @@ def command(phase: Phase, load: Load, limit_s: int | None = None) -> list[str]:
     ]
 
 
-def span_of(output: str, phase: Phase, asked_at: float, ended_at: float) -> Span:
+def span_of(output: str, phase: Phase, asked_at: float, ended_at: float) -> Transfer:
     try:
         jobs: list[Any] = json.JSONDecoder().raw_decode(output[output.index("{") :])[0]["jobs"]
         lengths = [job[phase]["runtime"] / 1000 for job in jobs]
@@ -49,12 +49,12 @@ def span_of(output: str, phase: Phase, asked_at: float, ended_at: float) -> Span
     # Before version 3.36 it does not say when a thread started.
     starts = [job.get("job_start", 1000 * (ended_at - max(lengths))) / 1000 - asked_at for job in jobs]
     ends = [start + length for start, length in zip(starts, lengths, strict=True)]
-    return Span(bytes=moved, start_s=min(starts), end_s=max(ends))
+    return Transfer(bytes=moved, start_s=min(starts), end_s=max(ends))
 
 
 def run(
     folder: str, phase: Phase, load: Load, limit_s: int | None, timeout_s: float, more: Sequence[str] = ()
-) -> Span:
+) -> Transfer:
     asked_at = time.time()
     for thread in range(load.threads if phase == "write" else 0):
         os.mkdir(f"{folder}/{thread}")

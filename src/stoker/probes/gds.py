@@ -17,8 +17,8 @@ from stoker.cluster.nvidia import count_gpus
 from stoker.errors import SetupError, StokerError
 from stoker.probe_result import GdsPath, GdsPoint
 from stoker.probes import cufile
+from stoker.probes.context import ProbeContext, Transfer, elapsed_s, inside
 from stoker.probes.options import MIB, GdsOptions
-from stoker.probes.rig import Rig, Span, elapsed_s, inside
 from stoker.schema import Frozen
 
 KVIKIO = "kvikio"
@@ -41,7 +41,7 @@ class Task(Frozen):
 
 
 class _Reads(Frozen):
-    span: Span
+    span: Transfer
     latency_s: float
     fallback: str | None
 
@@ -89,7 +89,7 @@ def _on_gpu(folder: str, task: Task, gpu: int, allow_fallback: bool, asked_at: f
         output = commands.run(inside(f"{folder}/{gpu}", command(task, gpu)), timeout_s, environment)
         end_s, fallback = time.monotonic() - asked_at, cufile.fallback_in(Path(scratch))
     moved, seconds, latency_s = (0, 0.0, 0.0) if task.path == "write" else figures_of(output)
-    span = Span(bytes=moved, start_s=end_s - seconds, end_s=end_s)
+    span = Transfer(bytes=moved, start_s=end_s - seconds, end_s=end_s)
     return _Reads(span=span, latency_s=latency_s, fallback=fallback if task.path == "direct" else None)
 
 
@@ -105,7 +105,7 @@ def _on_node(folders: list[str], task: Task) -> list[_Reads]:
             if task.path != "direct":
                 raise
         allowed = _on_gpu(folder, task, gpu, True, asked_at)
-        return allowed.model_copy(update={"fallback": "cuFile reads here only if it may fall back"})
+        return allowed.with_changes(fallback="cuFile reads here only if it may fall back")
 
     with ThreadPoolExecutor(task.gpus) as pool:
         return list(pool.map(on_gpu, range(task.gpus)))
@@ -127,16 +127,18 @@ def first_task(options: GdsOptions, tool: str, gpus: int) -> Task:
     )
 
 
-def measure(rig: Rig, options: GdsOptions, writing: Task) -> Iterator[GdsPoint | str]:
+def measure(context: ProbeContext, options: GdsOptions, writing: Task) -> Iterator[GdsPoint | str]:
     """Points, and once, if cuFile falls back, the evidence. No direct read is tried after that."""
-    nodes = rig.nodes.within(WRITE_TIMEOUT_S + 30)
-    nodes.call(_on_node, rig.folders, writing)
+    nodes = context.nodes.within(WRITE_TIMEOUT_S + 30)
+    nodes.call(_on_node, context.folders, writing)
     paths: list[GdsPath] = ["bounce", "direct"]
     for size in options.transfer_sizes:
         for workers in options.workers:
             for path in list(paths):
-                task = writing.model_copy(update={"path": path, "transfer_bytes": size, "workers": workers})
-                reads = [each for node in nodes.call(_on_node, rig.folders, task).values() for each in node]
+                task = writing.with_changes(path=path, transfer_bytes=size, workers=workers)
+                reads = [
+                    each for node in nodes.call(_on_node, context.folders, task).values() for each in node
+                ]
                 if fallback := next((each.fallback for each in reads if each.fallback), None):
                     paths.remove("direct")
                     yield f"{fallback}, at {size >> 10:,} KiB a read"

@@ -7,13 +7,13 @@ from contextlib import ExitStack
 import numpy as np
 
 from stoker.cluster import agent
-from stoker.data import posix
+from stoker.data.sources import posix
 from stoker.errors import SetupError, StokerError
 from stoker.probe_result import STALL_S, WritePass
 from stoker.probes import dirty, fio
+from stoker.probes.context import ProbeContext, Transfer, elapsed_s, own_part
 from stoker.probes.fio import Load
 from stoker.probes.options import WriteOptions
-from stoker.probes.rig import Rig, Span, elapsed_s, own_part
 from stoker.schema import Frozen
 
 CELL = "download"
@@ -23,7 +23,7 @@ STEPS = 100
 
 
 class _Download(Frozen):
-    span: Span
+    span: Transfer
     writes: int
     times_s: list[float]  # at even steps from the start to the last write's return
     progress: list[float]
@@ -76,17 +76,17 @@ def _download(folders: list[str], load: Load, timeout_s: float) -> _Download:
     )
 
 
-def measure(rig: Rig, load: Load, set_sysctl: list[str], changes: dict[str, int]) -> WritePass:
-    timeout_s = 600 + load.bytes * len(rig.folders) / SLOWEST_BYTES_PER_S
+def measure(context: ProbeContext, load: Load, set_sysctl: list[str], changes: dict[str, int]) -> WritePass:
+    timeout_s = 600 + load.bytes * len(context.folders) / SLOWEST_BYTES_PER_S
     with ExitStack() as stack:
-        stack.enter_context(rig.nodes.hold(own_part, rig.folders, CELL))
-        rig.nodes.within(600).call(
-            _flush, rig.folders
+        stack.enter_context(context.nodes.hold(own_part, context.folders, CELL))
+        context.nodes.within(600).call(
+            _flush, context.folders
         )  # what others left dirty would count against the limit
         if changes:
-            stack.enter_context(rig.nodes.hold(dirty.changed, set_sysctl, changes))
-        [vm] = rig.nodes.first.call(dirty.settings).values()
-        done = rig.nodes.within(timeout_s + 30).call(_download, rig.folders, load, timeout_s).values()
+            stack.enter_context(context.nodes.hold(dirty.changed, set_sysctl, changes))
+        [vm] = context.nodes.first.call(dirty.settings).values()
+        done = context.nodes.within(timeout_s + 30).call(_download, context.folders, load, timeout_s).values()
     start_s, end_s = min(each.times_s[0] for each in done), max(each.times_s[-1] for each in done)
     times_s, writes = np.linspace(start_s, end_s, STEPS + 1), sum(each.writes for each in done)
     return WritePass(

@@ -6,11 +6,12 @@ from functools import partial
 from typing import TypeVar
 
 from stoker.cluster import host
-from stoker.data import cache, crew, posix
-from stoker.data.source import Entry, Place
+from stoker.data import cache, watchdog
+from stoker.data.source import ListedFile, Place
+from stoker.data.sources import posix
 from stoker.measurement import CacheState
 from stoker.ranks import counters
-from stoker.ranks.plan import Plan
+from stoker.ranks.plan import RankPlan
 from stoker.ranks.world import World
 
 A = TypeVar("A")
@@ -20,7 +21,7 @@ EVICT_AT_ONCE = 200
 
 
 class Coldness:
-    def __init__(self, world: World, plan: Plan, data: Place, files: Sequence[Entry]) -> None:
+    def __init__(self, world: World, plan: RankPlan, data: Place, files: Sequence[ListedFile]) -> None:
         self._world, self._plan, self._data = world, plan, data
         self._files = [] if data.scheme else files
         self._file_system = None if data.scheme else host.mount_of(data.url).type
@@ -35,7 +36,7 @@ class Coldness:
     def _watched(self, look: Callable[[A], R], at: A) -> R:
         """The storage can hang between epochs too."""
         doing = f"looking at the files of {self._data.url}"
-        return crew.within(self._plan.settings.read_timeout_s, doing, partial(look, at))
+        return watchdog.within(self._plan.settings.read_timeout_s, doing, partial(look, at))
 
     def evict(self) -> None:
         world, caches = self._world, self._plan.caches

@@ -8,7 +8,7 @@ import numpy as np
 from nvidia.dali import Pipeline, fn, types
 
 from stoker.data import example
-from stoker.data.reader import Sample
+from stoker.data.loaders.tensorflow import Sample
 from stoker.errors import SetupError, StokerError
 from stoker.record import Settings
 from stoker.workload import Format

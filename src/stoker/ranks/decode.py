@@ -9,7 +9,7 @@ from typing import Any
 from mpi4py import MPI
 
 from stoker.cluster.nvidia import count_gpus
-from stoker.data.reader import Reader, Sample
+from stoker.data.loaders.tensorflow import Reader, Sample
 from stoker.data.source import connect
 from stoker.errors import SetupError, StokerError
 from stoker.probe_result import DecodePoint

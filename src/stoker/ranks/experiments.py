@@ -12,17 +12,18 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from stoker.data import cache, tfrecord
+from stoker.data import cache
 from stoker.data.decoding import decoder
+from stoker.data.formats import tfrecord
+from stoker.data.loaders.tensorflow import Reader
 from stoker.data.meter import Meter, Stopped
-from stoker.data.reader import Reader
-from stoker.data.source import Entry, File, Place, connect
+from stoker.data.source import File, ListedFile, Place, connect
 from stoker.measurement import Experiment, ExperimentName
 from stoker.ranks.coldness import Coldness
-from stoker.ranks.emulate import EmulatedStep
 from stoker.ranks.loop import run_epoch
-from stoker.ranks.plan import Plan
+from stoker.ranks.plan import RankPlan
 from stoker.ranks.shards import my_shard
+from stoker.ranks.steps.emulated import EmulatedStep
 from stoker.ranks.world import World
 
 SECONDS = 2.0
@@ -40,12 +41,12 @@ class Span(NamedTuple):
 
 
 class _Experiments:
-    def __init__(self, world: World, plan: Plan) -> None:
+    def __init__(self, world: World, plan: RankPlan) -> None:
         self.world, self.plan, self.settings = world, plan, plan.settings
         shard = my_shard(world, plan.listing_file)
         self.format = shard.format
-        self.chance = random.Random(world.rank)
-        self.files = self.chance.sample(shard.files, min(len(shard.files), MAX_FILES))
+        self.rng = random.Random(world.rank)
+        self.files = self.rng.sample(shard.files, min(len(shard.files), MAX_FILES))
         self.source = connect(plan.data, plan.settings.direct)
         self.touched: set[str] = set()
         self.at_random = plan.settings.shuffle == "records" and shard.format == "tfrecord"
@@ -75,8 +76,8 @@ class _Experiments:
             return min(read_bytes * LARGER, max(read_bytes, direct_from - SMALL_READ_BYTES))
         return min(read_bytes * LARGER, 32 << 20)
 
-    def _shuffled(self) -> list[Entry]:
-        return self.chance.sample(self.files, len(self.files))
+    def _shuffled(self) -> list[ListedFile]:
+        return self.rng.sample(self.files, len(self.files))
 
     def _whole_files(self, parts: int) -> Iterator[Span]:
         """In parts where they are large, so that a few files can keep more threads busy."""
@@ -93,7 +94,7 @@ class _Experiments:
             for name, size in self._shuffled()[:32]
             for start in range(0, size, length)[:10_000]
         )
-        return sorted(spans, key=lambda _: self.chance.random())
+        return sorted(spans, key=lambda _: self.rng.random())
 
     def _start(self) -> tuple[float, float]:
         self.world.tick()
@@ -181,7 +182,7 @@ class _Experiments:
         """The run's own reader and decoding, over a few of its samples held in memory."""
         one_at_a_time = {"batch_size": 1, "read_threads": 1, "shuffle": "files", "shuffle_buffer": 0}
         few = Reader(
-            self.source, self.files, self.format, self.settings.model_copy(update=one_at_a_time), keep=True
+            self.source, self.files, self.format, self.settings.with_changes(**one_at_a_time), keep=True
         )
         contents, deadline = [], time.monotonic() + SECONDS / 2
         with closing(few.batches([0])) as batches:
@@ -194,7 +195,7 @@ class _Experiments:
             in_a_file = min(in_a_file, max(1, int(CACHED_BYTES / self.plan.sample_bytes)))
             contents = [b"".join(map(tfrecord.frame, itertools.islice(itertools.cycle(contents), in_a_file)))]
         files = [_in_memory(content) for content in contents]
-        settings = self.settings.model_copy(update={"shuffle": "files"})
+        settings = self.settings.with_changes(shuffle="files")
         emulated = settings.decode and settings.mode == "emulate"
         decode = decoder(self.format, settings.image_size) if emulated else None
         memory = connect(Place(url="/proc/self/fd"))
@@ -203,7 +204,7 @@ class _Experiments:
         with _stopping(reader.meters):
             samples = sum(map(len, reader.batches([0])))
         result = self._result("cached", began, reader.meters)
-        return result.model_copy(update={"samples_per_s": self.world.total([samples])[0] / result.seconds})
+        return result.with_changes(samples_per_s=self.world.total([samples])[0] / result.seconds)
 
 
 @contextmanager
@@ -220,15 +221,15 @@ def _stopping(meters: list[Meter]) -> Iterator[None]:
         timer.cancel()
 
 
-def _in_memory(content: bytes) -> Entry:
+def _in_memory(content: bytes) -> ListedFile:
     descriptor = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
     with open(descriptor, "wb", closefd=False) as file:
         file.write(content)
-    return Entry(str(descriptor), len(content))
+    return ListedFile(str(descriptor), len(content))
 
 
 def main(plan_json: str) -> None:
-    plan = Plan.model_validate_json(plan_json)
+    plan = RankPlan.model_validate_json(plan_json)
     world = World(plan.ranks)
     results = list(_Experiments(world, plan).all())
     world.deliver(TypeAdapter(list[Experiment]).dump_json(results).decode(), plan.result_file)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
-from stoker.data.reader import Sample
+from stoker.data.loaders.tensorflow import Sample
 from stoker.ranks.world import World
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from stoker.data import manifest, posix
+from stoker.data import manifest
 from stoker.data.making import MakePlan, Maker
 from stoker.data.source import Place, connect
+from stoker.data.sources import posix
 from stoker.log import Every
 from stoker.ranks.world import World
 

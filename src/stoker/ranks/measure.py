@@ -11,30 +11,30 @@ from mpi4py import MPI
 
 from stoker.cluster import caps
 from stoker.data.decoding import decoder
-from stoker.data.reader import Reader
+from stoker.data.loaders.tensorflow import Reader
 from stoker.data.source import connect
 from stoker.errors import SetupError
 from stoker.log import Every
 from stoker.measurement import Bucket, Epoch, Measurement, Rank, Reads, Slice
 from stoker.ranks.coldness import Coldness
-from stoker.ranks.emulate import EmulatedStep
 from stoker.ranks.loop import InputWaits, Step, Tally, run_epoch
-from stoker.ranks.plan import Plan
+from stoker.ranks.plan import RankPlan
 from stoker.ranks.shards import Shard, my_shard
-from stoker.ranks.timeline import Timeline
+from stoker.ranks.steps.emulated import EmulatedStep
+from stoker.ranks.timeline import TimelineRecorder
 from stoker.ranks.world import World
 from stoker.ranks.writes import Writes
 from stoker.units import format_number, format_rate, format_seconds
 
 if TYPE_CHECKING:
-    from stoker.ranks.train import TrainingStep
+    from stoker.ranks.steps.horovod import TrainingStep
 
 
-def _trainer(world: World, plan: Plan, shard: Shard) -> "TrainingStep":
+def _trainer(world: World, plan: RankPlan, shard: Shard) -> "TrainingStep":
     world.say("starting TensorFlow and Horovod")
     world.enter("starting the framework")
     try:
-        from stoker.ranks.train import TrainingStep
+        from stoker.ranks.steps.horovod import TrainingStep
     except ImportError as error:
         raise SetupError(f"--mode train needs TensorFlow and Horovod (see spack.yaml): {error}") from None
     step = TrainingStep(world, plan, shard.format, shard.classes)
@@ -43,7 +43,7 @@ def _trainer(world: World, plan: Plan, shard: Shard) -> "TrainingStep":
 
 
 class _Measuring:
-    def __init__(self, world: World, plan: Plan) -> None:
+    def __init__(self, world: World, plan: RankPlan) -> None:
         self.world, self.plan, self.settings = world, plan, plan.settings
         shard = my_shard(world, plan.listing_file)
         self.trainer = _trainer(world, plan, shard) if plan.settings.mode == "train" else None
@@ -58,7 +58,7 @@ class _Measuring:
         self.reader.prepare(world.tick)
         self.coldness = Coldness(world, plan, plan.data, shard.files)
         self.writes = Writes(world, plan)
-        self.timeline = Timeline()
+        self.timeline = TimelineRecorder()
         self.epochs: list[Epoch] = []
         self.so_far = Tally()  # of the finished epochs
         self.read_bytes = 0
@@ -207,7 +207,7 @@ class _Measuring:
 
 
 def main(plan_json: str) -> None:
-    plan = Plan.model_validate_json(plan_json)
+    plan = RankPlan.model_validate_json(plan_json)
     world = World(plan.ranks)
     caps.require_memory_cap(plan.settings.memory_cap_bytes)
     measuring = _Measuring(world, plan)

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from stoker.data.listing import class_of
-from stoker.data.reader import Sample
+from stoker.data.loaders.tensorflow import Sample
 from stoker.errors import SetupError, StokerError
 from stoker.ranks import models
 from stoker.record import Settings

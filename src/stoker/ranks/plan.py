@@ -15,7 +15,7 @@ INGEST_BYTES_A_NODE = 1 << 30  # past this, ingest writes over its oldest files
 DeviceChoice = Literal["auto", "gpu", "cpu", "gpu if usable"]
 
 
-class Plan(Frozen):
+class RankPlan(Frozen):
     ranks: int
     settings: Settings
     workload: Workload

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.data import listing
-from stoker.data.source import Entry
+from stoker.data.source import ListedFile
 from stoker.ranks.world import World
 from stoker.workload import Format
 
@@ -14,7 +14,7 @@ from stoker.workload import Format
 class Shard:
     format: Format
     classes: Sequence[str]
-    files: Sequence[Entry]
+    files: Sequence[ListedFile]
 
 
 def my_shard(world: World, listing_file: Path) -> Shard:

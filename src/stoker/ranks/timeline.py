@@ -9,7 +9,7 @@ MAX_MARKS = 512
 MAX_SLICES = 48
 
 
-class Timeline:
+class TimelineRecorder:
     """Marks are running totals: measured seconds, samples, bytes, and seconds of input wait."""
 
     def __init__(self) -> None:

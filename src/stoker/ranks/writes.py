@@ -10,11 +10,11 @@ from contextlib import closing, contextmanager
 import numpy as np
 
 from stoker.data.meter import Meter
-from stoker.data.source import Entry, Repeatable, connect
+from stoker.data.source import ListedFile, Repeatable, connect
 from stoker.errors import StokerError
 from stoker.measurement import Checkpoint
 from stoker.ranks.coldness import Coldness
-from stoker.ranks.plan import INGEST_BYTES_A_NODE, Plan
+from stoker.ranks.plan import INGEST_BYTES_A_NODE, RankPlan
 from stoker.ranks.world import World
 
 BLOCK_BYTES = 8 << 20
@@ -23,11 +23,11 @@ BLOCK_BYTES = 8 << 20
 class Writes:
     """Does nothing unless the settings ask for ingest or checkpoints."""
 
-    def __init__(self, world: World, plan: Plan) -> None:
+    def __init__(self, world: World, plan: RankPlan) -> None:
         self._world, self._plan = world, plan
-        self._chance = np.random.default_rng([plan.settings.seed, world.rank])
-        self._block = self._chance.integers(0, 1 << 63, BLOCK_BYTES // 8 if plan.writes else 0)
-        self._checkpoint = Entry(
+        self._rng = np.random.default_rng([plan.settings.seed, world.rank])
+        self._block = self._rng.integers(0, 1 << 63, BLOCK_BYTES // 8 if plan.writes else 0)
+        self._checkpoint = ListedFile(
             f"checkpoint-{world.rank}", -(-(plan.settings.checkpoint_bytes or 0) // world.size)
         )
         self._steps = 0
@@ -44,7 +44,7 @@ class Writes:
         def blocks() -> Iterator[memoryview]:
             # A fresh mask for each block defeats deduplication, at a tenth of the cost of fresh random bytes.
             for offset in range(0, size, BLOCK_BYTES):
-                yield (self._block ^ self._chance.integers(1 << 63)).data.cast("B")[: size - offset]
+                yield (self._block ^ self._rng.integers(1 << 63)).data.cast("B")[: size - offset]
 
         try:
             self._target.write(name, Repeatable(blocks), durable=True)
@@ -93,7 +93,7 @@ class Writes:
         """The last checkpoint, cold."""
         if not (self.checkpoints and self._plan.writes):
             return
-        alone = self._plan.model_copy(update={"dataset_bytes": self.checkpoints[-1].bytes})
+        alone = self._plan.with_changes(dataset_bytes=self.checkpoints[-1].bytes)
         coldness = Coldness(self._world, alone, self._plan.writes, [self._checkpoint])
         coldness.evict()
         coldness.start()
@@ -103,4 +103,4 @@ class Writes:
                 self._world.tick()
         self._world.total([0])
         found = {"read_s": time.perf_counter() - start, "read_cache": coldness.judge(meter.bytes, False)[0]}
-        self.checkpoints[-1] = self.checkpoints[-1].model_copy(update=found)
+        self.checkpoints[-1] = self.checkpoints[-1].with_changes(**found)

@@ -10,7 +10,7 @@ from stoker.cluster.nodes import Nodes
 from stoker.data import staging
 from stoker.data.cache import Caches
 from stoker.data.source import Place
-from stoker.data.staging import Cargo, Layout, Method, Verify
+from stoker.data.staging import Layout, Method, StagingSource, Verify
 from stoker.record import Settings, Staging, StorageFacts
 from stoker.site import Site, StorageSpec
 from stoker.storage import urls
@@ -83,14 +83,16 @@ class Storage(StorageSpec):
     def method(self, nodes: Nodes) -> Method:
         return Method(self.layout, self.verify)
 
-    def staging_folder(self, nodes: Nodes, root: Place, cargo: Cargo) -> AbstractContextManager[Place]:
+    def staging_folder(
+        self, nodes: Nodes, root: Place, source: StagingSource
+    ) -> AbstractContextManager[Place]:
         return self.scratch(nodes, root, f"{nodes.tag}-data")
 
     @contextmanager
-    def staged(self, nodes: Nodes, root: Place, cargo: Cargo) -> Iterator[tuple[Place, Staging]]:
+    def staged(self, nodes: Nodes, root: Place, source: StagingSource) -> Iterator[tuple[Place, Staging]]:
         """Copies the dataset onto this storage, and gives the place to read it from."""
-        with self.staging_folder(nodes, root, cargo) as folder:
-            yield folder, staging.stage(nodes, cargo, folder, self.method(nodes))
+        with self.staging_folder(nodes, root, source) as folder:
+            yield folder, staging.stage(nodes, source, folder, self.method(nodes))
 
     def caches(self, nodes: Nodes) -> Caches:
         """What stands between the ranks and the disks, and how to empty it."""

@@ -261,7 +261,7 @@ class Beeond(Storage):
         """The servers are the nodes themselves, and cache their data folders."""
         folder = expand(self.disk) if self.adopt and self.disk else None
         own = {"server_folder": folder if self.adopt else f"{self._folder(nodes)}/data", "server_memory": 0}
-        return super().caches(nodes).model_copy(update=own)
+        return super().caches(nodes).with_changes(**own)
 
     def describe(self, nodes: Nodes, data: Place) -> StorageFacts:
         servers = {} if self.adopt else self._servers(nodes)
@@ -274,7 +274,7 @@ class Beeond(Storage):
             "stripe size": self.stripe_size,
         }
         known = {name: str(value) for name, value in details.items() if value}
-        return super().describe(nodes, data).model_copy(update={"details": known})
+        return super().describe(nodes, data).with_changes(details=known)
 
 
 def _shell_safe(path: str) -> str:

@@ -7,10 +7,10 @@ from stoker.cluster import host
 from stoker.cluster.nodes import Nodes
 from stoker.data.source import Place, place_of
 from stoker.site import expand
-from stoker.storage.lasting import Lasting
+from stoker.storage.persistent import PersistentStorage
 
 
-class Folder(Lasting):
+class Folder(PersistentStorage):
     path: str
     type: str | None = None  # the file system that it must be, such as nfs4 or gpfs
 

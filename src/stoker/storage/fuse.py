@@ -14,7 +14,7 @@ from stoker.cluster import commands
 from stoker.cluster.nodes import Nodes
 from stoker.data.cache import Caches
 from stoker.data.source import Place, library_for
-from stoker.data.staging import Cargo, Method
+from stoker.data.staging import Method, StagingSource
 from stoker.errors import Cancelled, SetupError, StokerError
 from stoker.record import Staging, StorageFacts
 from stoker.schema import Command, Size, choices
@@ -172,19 +172,21 @@ class Fuse(Mounted, BucketAccess, HdfsAccess):
         )
 
     @contextmanager
-    def staged(self, nodes: Nodes, root: Place, cargo: Cargo) -> Iterator[tuple[Place, Staging]]:
+    def staged(self, nodes: Nodes, root: Place, source: StagingSource) -> Iterator[tuple[Place, Staging]]:
         # Alluxio would go on listing files that were deleted behind its back.
         behind = None if self.preset == "alluxio" else self._behind
         if behind:
             directly = InPlace(kind=self.kind, place=behind, verify=self.verify, keep_staged=self.keep_staged)
         with (
-            directly.staged(nodes, behind, cargo) if behind else super().staged(nodes, root, cargo) as staged
+            directly.staged(nodes, behind, source)
+            if behind
+            else super().staged(nodes, root, source) as staged
         ):
             self._mount_afresh(nodes)  # so that the first epoch finds the cache empty
             yield root / staged[0].url.rpartition("/")[2], staged[1]
 
     def caches(self, nodes: Nodes) -> Caches:
-        return super().caches(nodes).model_copy(update={"on_nodes": self._cached, "preloaded": self.preload})
+        return super().caches(nodes).with_changes(on_nodes=self._cached, preloaded=self.preload)
 
     def describe(self, nodes: Nodes, data: Place) -> StorageFacts:
         behind, way = self._behind, data.below(self._root(nodes))
@@ -199,7 +201,7 @@ class Fuse(Mounted, BucketAccess, HdfsAccess):
             sizes = nodes.within(600).call(fuse_daemon.cached_bytes, self.folder(nodes))
             counters["cached on the nodes"] = format_size(sum(sizes.values()))
         found = {"details": details, "counters": counters, "caches_locally": self._cached}
-        return super().describe(nodes, data).model_copy(update=found)
+        return super().describe(nodes, data).with_changes(**found)
 
 
 def _make_folder(path: str) -> None:

@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stoker.cluster import cleanup, commands, host, signals
-from stoker.data import credentials
 from stoker.data.source import Place
+from stoker.data.sources import credentials
 from stoker.errors import SetupError, StokerError
 from stoker.schema import Frozen
 from stoker.storage.fuse_presets import secret_environment

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from stoker.cluster import commands
-from stoker.data import credentials
-from stoker.data.hadoop import Hadoop
 from stoker.data.source import Place
+from stoker.data.sources import credentials
+from stoker.data.sources.hadoop import Hadoop
 
 FOR_EVER_S = 10_000_000  # a cache that expires within the job would make some epochs first ones again
 

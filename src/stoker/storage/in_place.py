@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 from stoker.cluster.nodes import Nodes
 from stoker.data.source import Place, library_for
-from stoker.storage.lasting import Lasting
+from stoker.storage.persistent import PersistentStorage
 
 
-class InPlace(Lasting):
+class InPlace(PersistentStorage):
     place: Place
 
     @property

@@ -128,7 +128,7 @@ class Lustre(Mounted):
             "keeps_locks": not drop_locks,
             "direct_from_bytes": self._client(nodes).direct_from_bytes,
         }
-        return super().caches(nodes).model_copy(update=own)
+        return super().caches(nodes).with_changes(**own)
 
     def counters(self, nodes: Nodes, data: Place) -> dict[str, int]:
         each = list(nodes.call(lustre_facts.client_counts, data.url, self._as_root("lctl")).values())
@@ -147,7 +147,7 @@ class Lustre(Mounted):
         )
         if not self.counters(nodes, data):
             counters["client counters"] = "not readable: lctl needs root or 'sudo'"
-        return super().describe(nodes, data).model_copy(update={"details": details, "counters": counters})
+        return super().describe(nodes, data).with_changes(details=details, counters=counters)
 
     def remarks(self, nodes: Nodes, facts: StorageFacts, settings: Settings) -> list[str]:
         remarks, client = [], self._client(nodes)

@@ -10,10 +10,10 @@ from stoker.cluster.nodes import Nodes
 from stoker.data.source import Place, place_of
 from stoker.schema import Seconds
 from stoker.site import expand
-from stoker.storage.lasting import Lasting
+from stoker.storage.persistent import PersistentStorage
 
 
-class Mounted(Lasting):
+class Mounted(PersistentStorage):
     disk: str = "/tmp"  # a node-local folder; the job makes its mount point inside
     alias: str | None = None  # datasets below this path are looked for in the mount, and not staged
     mount_timeout: Seconds = 120

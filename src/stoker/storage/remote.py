@@ -12,7 +12,7 @@ from stoker.errors import SetupError
 from stoker.schema import Config, Seconds
 from stoker.site import expand
 from stoker.storage import urls
-from stoker.storage.lasting import Lasting
+from stoker.storage.persistent import PersistentStorage
 
 # A server's address. It goes into records and command lines, so it may hold no password and no token.
 Address = Annotated[str, Field(pattern=r"^https?://[^@?\s]+$")]
@@ -25,13 +25,15 @@ class Access(Config):
 
     def place_at(self, url: str) -> Place:
         kinds = [
-            kind for kind in type(self).__mro__ if issubclass(kind, Access) and not issubclass(kind, Lasting)
+            kind
+            for kind in type(self).__mro__
+            if issubclass(kind, Access) and not issubclass(kind, PersistentStorage)
         ]
         given = {
             name: value for kind in kinds for name in kind.model_fields if (value := getattr(self, name))
         }
         options = {name: "true" if value is True else expand(str(value)) for name, value in given.items()}
-        return place_of(expand(url)).model_copy(update={"options": options})
+        return place_of(expand(url)).with_changes(options=options)
 
     def reached(self, url: str | None, data: Place) -> Place | None:
         """`data` with these options, if it is in the same bucket or file system as `url`."""
@@ -39,11 +41,11 @@ class Access(Config):
             with suppress(SetupError):  # a storage that needs some job's variable is not that of this data
                 place = self.place_at(url)
                 if (place.scheme, place.authority) == (data.scheme, data.authority):
-                    return place.model_copy(update={"url": data.url})
+                    return place.with_changes(url=data.url)
         return None
 
 
-class Remote(Lasting, Access):
+class Remote(PersistentStorage, Access):
     url: str  # where Stoker may make folders of its own
 
     @property

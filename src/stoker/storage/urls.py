@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from stoker.cluster import cleanup
 from stoker.cluster.nodes import Nodes
-from stoker.data import crew
+from stoker.data import watchdog
 from stoker.data.source import Place, connect_remote
 from stoker.errors import SetupError, StokerError
 
@@ -17,7 +17,7 @@ GLANCE_S = 20
 def reach(place: Place, timeout_s: float = ANSWER_S) -> None:
     """Proves the address, the bucket and the credentials."""
     try:
-        crew.within(timeout_s, f"listing {place.url}", lambda: next(connect_remote(place).list(), None))
+        watchdog.within(timeout_s, f"listing {place.url}", lambda: next(connect_remote(place).list(), None))
     except OSError as error:
         raise SetupError(str(error)) from None
 
@@ -66,7 +66,7 @@ def own_prefix(place: Place) -> Iterator[None]:
 
 def _facts(place: Place) -> tuple[dict[str, str], dict[str, str]]:
     try:
-        return crew.within(GLANCE_S, f"asking {place.url}", lambda: connect_remote(place).facts())
+        return watchdog.within(GLANCE_S, f"asking {place.url}", lambda: connect_remote(place).facts())
     except (StokerError, OSError) as error:  # a measurement stands without them
         return {}, {"server": str(error)}
 

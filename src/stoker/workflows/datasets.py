@@ -7,9 +7,6 @@ import shutil
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
-
-from pydantic import Field
 
 from stoker.cluster import allocation, host, signals
 from stoker.cluster.launch import Launch, check_launcher
@@ -18,39 +15,23 @@ from stoker.cluster.supervisor import Supervisor
 from stoker.data import manifest
 from stoker.data.decoding import decoder
 from stoker.data.listing import Listing, list_dataset
+from stoker.data.loaders.tensorflow import Reader, Sample
 from stoker.data.making import MakePlan
 from stoker.data.manifest import Manifest, Recipe
-from stoker.data.reader import Reader, Sample
 from stoker.data.source import FILE_READ_BYTES, URL_READ_BYTES, connect
 from stoker.errors import SetupError, StokerError
 from stoker.log import Every, say
 from stoker.record import Settings
-from stoker.schema import Config, Count, Size, Whole
 from stoker.site import Site
 from stoker.storage import find_data, load_checked_site
 from stoker.units import format_size
+from stoker.workflows.make_options import MakeOptions
 from stoker.workload import Format, Workload, load_workload
 
 DEFAULT_BYTES = 1_000_000_000
 MIN_DEFAULT_FILES = 8
 MAX_FILES = 100_000_000
 SILENCE_S = 1800  # the last flush of a large dataset is silent
-
-
-class MakeOptions(Config):
-    workload: str = "resnet50"
-    site: str | None = None
-    files: Count | None = None
-    samples_per_file: Count | None = None
-    sample_size: Annotated[Size, Field(gt=0, le=1_000_000_000)] | None = None
-    size: Size | None = None
-    memory_times: Annotated[float, Field(gt=0)] | None = None
-    pack: str | None = None
-    replicate: str | None = None
-    copies: Count = 5
-    gzip: bool = False
-    seed: Whole = 0
-    ranks: Count | None = None
 
 
 def _generated(options: MakeOptions, workload: Workload, memory_bytes: int) -> Recipe:

@@ -14,10 +14,11 @@ from PIL import Image
 from stoker import SHIPPED
 from stoker.cluster.sandbox import run_in_sandbox
 from stoker.errors import SetupError
-from stoker.journal import run_folder
+from stoker.job.journal import run_folder
 from stoker.log import say
 from stoker.site import Site
 from stoker.workflows import activation, datasets
+from stoker.workflows.make_options import MakeOptions
 
 # Photographs that come with Python packages: a package, and a folder in it.
 PHOTOGRAPHS = {"matplotlib": "mpl-data/sample_data", "sklearn": "datasets/images"}
@@ -33,12 +34,12 @@ def _photographs() -> list[Path]:
 
 def _write_crops(folder: Path) -> None:
     """JPEG class folders: a class for each photograph."""
-    chance = random.Random(0)
+    rng = random.Random(0)
     photographs = {path.stem: Image.open(path) for path in _photographs()}
     for number in range(SAMPLES):
         name = list(photographs)[number % len(photographs)]
         width, height = photographs[name].size
-        left, top = chance.randrange(width // 2), chance.randrange(height // 2)
+        left, top = rng.randrange(width // 2), rng.randrange(height // 2)
         (folder / name).mkdir(parents=True, exist_ok=True)
         crop = photographs[name].resize((96, 96), box=(left, top, left + width // 2, top + height // 2))
         crop.save(folder / name / f"{number}.JPEG", quality=90)
@@ -57,7 +58,7 @@ def demo(out: Path | None) -> int:
         say(f"packing {SAMPLES} crops of real photographs into TFRecords")
         _write_crops(Path(scratch, "photographs"))
         data, log = Path(scratch, "tfrecords"), Path(scratch, "slurm.log")
-        datasets.make(data, datasets.MakeOptions(pack=f"{scratch}/photographs", files=8, ranks=1))
+        datasets.make(data, MakeOptions(pack=f"{scratch}/photographs", files=8, ranks=1))
         job = ["sbatch", "--wait", "--ntasks-per-node=1", f"--output={log}"]
         job += [
             str((SHIPPED / "jobs" / "resnet50_beeond.sbatch").resolve()),

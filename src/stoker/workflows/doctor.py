@@ -12,7 +12,7 @@ from typing import Literal
 
 from stoker import SHIPPED
 from stoker.cluster import commands, darshan, host, mpi, slurm
-from stoker.data import crew
+from stoker.data import watchdog
 from stoker.data.cache import IN_MEMORY, ON_DEVICE
 from stoker.data.source import connect
 from stoker.errors import SetupError, StokerError
@@ -145,7 +145,7 @@ def _dataset(site: Site, name: str) -> str:
     data = find_data(site, name)
     if not data.scheme and not os.path.exists(data.url):
         raise _Lacks(f"there is no {data.url}: mend the path, or write one with `stoker data make`")
-    if not crew.within(GLANCE_S, f"listing {data.url}", lambda: next(connect(data).list(), None)):
+    if not watchdog.within(GLANCE_S, f"listing {data.url}", lambda: next(connect(data).list(), None)):
         raise SetupError(f"{data.url} is empty: mend the path, or write one with `stoker data make`")
     return data.url
 

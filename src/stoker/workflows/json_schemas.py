@@ -11,7 +11,7 @@ from stoker.record import Record
 from stoker.schema import choices
 from stoker.site import Site
 from stoker.storage import KINDS
-from stoker.sweep_plan import SweepPlan
+from stoker.workflows.sweep.plan import SweepPlan
 from stoker.workload import Workload
 
 MODELS: dict[str, type[BaseModel]] = {"site": Site, "workload": Workload, "plan": SweepPlan, "record": Record}

@@ -7,20 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stoker import job
 from stoker.cluster import allocation, commands, host
 from stoker.cluster.nodes import Nodes
 from stoker.data import cache
 from stoker.data.source import place_of
 from stoker.errors import SetupError
-from stoker.journal import Journal, open_journal, run_folder
+from stoker.job import sequence
+from stoker.job.journal import Journal, open_journal, run_folder
+from stoker.job.options import Options
+from stoker.job.request import check_request
+from stoker.job.settings import DEFAULT_GPU
 from stoker.log import say
-from stoker.options import DEFAULT_GPU, Options
 from stoker.probe_result import GdsPoint, ProbeName, ProbeResult
 from stoker.probes import decode, files, gds, write
+from stoker.probes.context import ProbeContext, check_space, own_part
 from stoker.probes.options import DecodeOptions, FilesOptions, GdsOptions, Target, WriteOptions
-from stoker.probes.rig import Rig, check_space, own_part
-from stoker.request import check_request
 from stoker.site import Site
 from stoker.storage import load_checked_site, storage_named
 from stoker.storage.base import Storage
@@ -33,7 +34,7 @@ DECODE_S = 30
 
 def _keep(journal: Journal, **found: Any) -> None:
     assert journal.record.probe
-    journal.update(probe=journal.record.probe.model_copy(update=found))
+    journal.update(probe=journal.record.probe.with_changes(**found))
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,10 @@ class _Probe:
     stack: ExitStack
     storage_name: str | None
 
-    def set_up(self, bytes_a_node: int) -> Rig:
+    def set_up(self, bytes_a_node: int) -> ProbeContext:
         """Brings the storage up, and makes a folder for each node."""
         journal, nodes, storage = self.journal, self.nodes, self.storage
-        place = job.bring_up(journal, nodes, self.stack, storage, self.storage_name)
+        place = sequence.bring_up(journal, nodes, self.stack, storage, self.storage_name)
         if place.scheme:
             raise SetupError(f"this probe needs a mounted file system, and {place.url} is read by URL")
         if self.storage_name:
@@ -57,14 +58,14 @@ class _Probe:
         folders = [(place / f"{nodes.tag}-node{number}").url for number in nodes.chosen]
         self.stack.enter_context(nodes.hold(own_part, folders))
         writers = nodes.call(check_space, folders, bytes_a_node)
-        job.describe(journal, nodes, storage, place)
+        sequence.describe(journal, nodes, storage, place)
         [mount] = nodes.first.call(host.mount_of, place.url).values()
-        return Rig(
+        return ProbeContext(
             nodes=nodes,
             folders=folders,
             shared=set(writers.values()) == {len(folders)},
             file_system=mount.type,
-            caches=job.caches_of(storage, nodes, self.site),
+            caches=sequence.caches_of(storage, nodes, self.site),
             client_memory=sum(node.memory_bytes for node in journal.record.nodes),
         )
 
@@ -89,7 +90,7 @@ def _probing(name: ProbeName, tool: str, site: Site, target: Target, out: Path |
     with (
         reported(folder),
         open_journal(folder, site, granted, kind="probe", probe=result) as journal,
-        job.on_nodes(journal, site, granted) as (nodes, stack),
+        sequence.on_nodes(journal, site, granted) as (nodes, stack),
     ):
         yield _Probe(site, storage, journal, nodes, stack, target.storage)
 
@@ -107,9 +108,9 @@ def probe_files(options: FilesOptions, out: Path | None) -> None:
         journal, gpu = probe.journal, (site.gpus.model or DEFAULT_GPU).lower()
         _note_version(probe, tool)
         _keep(journal, needs=files.needs(gpu, site.gpus.per_node, len(probe.nodes.chosen)))
-        rig, points = probe.set_up(grid.most_bytes), []
+        context, points = probe.set_up(grid.most_bytes), []
         with journal.stage("measuring"):
-            for written, read in files.measure(rig, tool, grid, journal.note):
+            for written, read in files.measure(context, tool, grid, journal.note):
                 points += [written, read]
                 _keep(journal, files=points)
                 say(
@@ -129,11 +130,11 @@ def probe_write(options: WriteOptions, out: Path | None) -> None:
     changes = {str(name): value for name, value in options.compare.items()}
     with _probing("write", "fio", site, options, out) as probe:
         _note_version(probe, "fio")
-        rig, passes = probe.set_up(load.bytes), []
+        context, passes = probe.set_up(load.bytes), []
         # Twice each: the first download of all can be several times slower, whatever the settings.
         for change in [{}, changes] * 2 if changes else [{}]:
             with probe.journal.stage("writing with the other settings" if change else "writing"):
-                passes.append(write.measure(rig, load, site.set_sysctl or [], change))
+                passes.append(write.measure(context, load, site.set_sysctl or [], change))
                 _keep(probe.journal, write=passes)
 
 
@@ -145,13 +146,13 @@ def probe_gds(options: GdsOptions, out: Path | None) -> None:
         journal = probe.journal
         tool, gpus = min(probe.nodes.call(gds.find_tool, options.tool, options.gpus).values())
         writing = gds.first_task(options, tool, gpus)
-        rig = probe.set_up(gpus * writing.workers * writing.file_bytes)
+        context = probe.set_up(gpus * writing.workers * writing.file_bytes)
         # Both paths bypass the page cache, but not a server's.
         state = {**dict.fromkeys(cache.ON_DEVICE, "cold"), **dict.fromkeys(cache.IN_MEMORY, "warm")}
-        _keep(journal, tool=os.path.basename(tool), gds_cache=state.get(rig.file_system, "unknown"))
+        _keep(journal, tool=os.path.basename(tool), gds_cache=state.get(context.file_system, "unknown"))
         points: list[GdsPoint] = []
         with journal.stage("measuring"):
-            for found in gds.measure(rig, options, writing):
+            for found in gds.measure(context, options, writing):
                 if isinstance(found, str):
                     points = [point for point in points if point.path != "direct"]
                     _keep(journal, gds=points, gds_fallback=found)
@@ -167,7 +168,7 @@ def probe_decode(options: DecodeOptions, reading: Options, out: Path | None) -> 
         raise SetupError("give the dataset once: as DIR or as --data")
     site = _site(options)
     fixed = {"data": options.folder or reading.data, "duration": reading.duration or DECODE_S, "step_time": 0}
-    request = check_request(reading.model_copy(update=fixed))
+    request = check_request(reading.with_changes(**fixed))
     pipelines = decode.choose(options.pipelines, request.workload, bool(site.container))
     folder = run_folder(site, out, f"probe-decode-{request.label}")
     result = ProbeResult(name="decode", tool=", ".join(pipelines))
@@ -175,11 +176,11 @@ def probe_decode(options: DecodeOptions, reading: Options, out: Path | None) -> 
     with (
         reported(folder),
         open_journal(folder, site, granted, kind="probe", probe=result, ranks=granted.ranks) as journal,
-        job.prepared(request, journal) as bench,
+        sequence.prepared(request, journal) as prepared_run,
     ):
         journal.update(settings=None)  # they are those of an emulated run, which this is not
         for pipeline in pipelines:
             with journal.stage(f"decoding through {pipeline}"):
-                points.append(decode.measure(bench, pipeline))
+                points.append(decode.measure(prepared_run, pipeline))
                 _keep(journal, decode=points)
                 say(f"{pipeline}: {format_number(points[-1].samples_per_s)} samples/s")

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from stoker.cluster import signals
-from stoker.data import crew
+from stoker.data import watchdog
 from stoker.errors import Cancelled, StokerError
-from stoker.journal import moved_records
+from stoker.job.journal import moved_records
 from stoker.log import say, write_line
 from stoker.record import FILE_NAME
 
@@ -35,7 +35,7 @@ def _write(folder: Path) -> None:
 def _report(folder: Path) -> None:
     kept = f"The record is whole: `stoker report {folder} --html FILE` writes the report"
     earlier, deadline = len(signals.received()), None
-    writing = crew.started(partial(_write, folder))
+    writing = watchdog.started(partial(_write, folder))
     while not wait([writing], signals.POLL_S).done:
         new = signals.received()[earlier:]
         if new and not deadline:

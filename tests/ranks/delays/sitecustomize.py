@@ -15,7 +15,8 @@ def plant():
     from mpi4py import MPI
 
     from stoker.data.meter import Meter
-    from stoker.ranks import device_feed, models, train
+    from stoker.ranks import device_feed, models
+    from stoker.ranks.steps import horovod
 
     parts, now = iter(os.environ["PLANTED"].split(",")), [None]
     batch_size, one_at_a_time, shapes = int(os.environ["BATCH_SIZE"]), threading.Lock(), set()
@@ -53,7 +54,7 @@ def plant():
         tuned = after(tune, found := losses(), tf.shape(found))
         return after(lambda: delay("compute"), tuned)
 
-    wrap(train.TrainingStep, "feed", next_epoch)
+    wrap(horovod.TrainingStep, "feed", next_epoch)
     wrap(Meter, "open", lambda work: delay("read", DELAY_S / batch_size) or work())
     wrap(models, "image_from_file", decode)
     wrap(device_feed, "copy_to", lambda work: delay("copy") or work())

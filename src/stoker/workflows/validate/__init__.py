@@ -2,24 +2,24 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
 
-from pydantic import Field
-
-from stoker import job
-from stoker.bench import Bench
 from stoker.errors import SetupError
-from stoker.journal import open_journal, run_folder
+from stoker.job import sequence
+from stoker.job.journal import open_journal, run_folder
+from stoker.job.options import Options as Options
+from stoker.job.prepared_run import PreparedRun
+from stoker.job.request import RunRequest, check_request
 from stoker.log import say
-from stoker.options import Options
 from stoker.record import Validation, Verdict
-from stoker.request import Request, check_request
-from stoker.schema import Count, Seconds, Whole
+from stoker.schema import Count as Count
+from stoker.schema import Seconds as Seconds
+from stoker.schema import Whole as Whole
 from stoker.units import format_rate, format_seconds, format_size
 from stoker.workflows.reporting import reported
 from stoker.workflows.validate.outcome import conclude, flaw
 from stoker.workflows.validate.search import MAX_SIZES, Search
 from stoker.workflows.validate.trials import SPARE, Trials
+from stoker.workflows.validate_options import ValidateOptions
 from stoker_analysis.capacity.model import Demand, predict, stated_ceilings
 from stoker_analysis.words import count
 
@@ -27,16 +27,7 @@ OVERHEAD_S = 15  # of a trial: starting the ranks and emptying the caches
 EXPERIMENTS_S = 60
 
 
-class ValidateOptions(Options):
-    gpus: Count | None = None
-    max_gpus: Count | None = None
-    repeats: Annotated[Count, Field(ge=2, le=100)] = 3
-    allow_unknown_cache: bool = False
-    duration: Annotated[Seconds, Field(gt=0)] = 60
-    shuffle_buffer: Whole = 0  # it changes no read, and what it holds would count as read in no time
-
-
-def _plan(request: Request, options: ValidateOptions) -> Search:
+def _plan(request: RunRequest, options: ValidateOptions) -> Search:
     """Says what the search needs."""
     settings, storage = request.settings, request.storage
     if not settings.step_s:
@@ -72,8 +63,8 @@ def _bounded(search: Search, trials: Trials, options: ValidateOptions) -> tuple[
     return replace(search, most=bounds[out_of]), out_of
 
 
-def _search(bench: Bench, search: Search, options: ValidateOptions) -> Validation:
-    journal, trials, waived = bench.journal, Trials(bench), options.allow_unknown_cache
+def _search(prepared_run: PreparedRun, search: Search, options: ValidateOptions) -> Validation:
+    journal, trials, waived = prepared_run.journal, Trials(prepared_run), options.allow_unknown_cache
     search, out_of = _bounded(search, trials, options)
     verdict, problem = Verdict(limit="unknown"), None
     while not problem and (gpus := search.next_size()):
@@ -85,10 +76,10 @@ def _search(bench: Bench, search: Search, options: ValidateOptions) -> Validatio
             continue
         say(f"{count(gpus, 'GPU')}: {trial.gpu_busy or 0:.1%} busy, {'fed' if trial.fed else 'not fed'}")
         search, out_of = _bounded(replace(search, trials=[*search.trials, trial]), trials, options)
-        problem = flaw(trial, bench.settings, waived)
+        problem = flaw(trial, prepared_run.settings, waived)
         unfinished = {"passed": False, "max_gpus": 0, "lower_bound": True, "answer": "Unfinished."}
         so_far = conclude(journal.record, search, options.gpus, waived, verdict, out_of)
-        journal.update(validation=so_far.model_copy(update=unfinished), ranks=gpus)
+        journal.update(validation=so_far.with_changes(**unfinished), ranks=gpus)
     if not problem:
         starved = [t.gpus for t in search.trials if not t.fed]
         verdict = trials.explain(
@@ -101,19 +92,19 @@ def _search(bench: Bench, search: Search, options: ValidateOptions) -> Validatio
 
 def validate(options: ValidateOptions, out: Path | None, dry_run: bool) -> bool:
     """Returns whether the storage passed."""
-    request = check_request(options.model_copy(update={"ranks": 1}))
+    request = check_request(options.of_a_trial())
     if request.storage.layout == "shard":  # trials hand out the files afresh, so each node needs them all
-        request = replace(request, storage=request.storage.model_copy(update={"staging": "copy"}))
+        request = replace(request, storage=request.storage.with_changes(staging="copy"))
     search = _plan(request, options)
     folder = run_folder(request.site, out, f"validate-{request.label}")
     facts = {"kind": "validation", "settings": request.settings}
     with (
         reported(folder),
         open_journal(folder, request.site, request.allocation, dry_run, **facts) as journal,
-        job.prepared(request, journal, dry_run) as bench,
+        sequence.prepared(request, journal, dry_run) as prepared_run,
     ):
         if dry_run:
-            replace(bench, allocation=bench.allocation.with_ranks(search.first)).measure()
+            replace(prepared_run, allocation=prepared_run.allocation.with_ranks(search.first)).measure()
             return True
-        journal.update(validation=(validation := _search(bench, search, options)))
+        journal.update(validation=(validation := _search(prepared_run, search, options)))
     return validation.passed

@@ -7,7 +7,7 @@ from time import perf_counter, sleep
 import numpy as np
 from mpi4py import MPI
 
-from stoker.data.reader import Sample
+from stoker.data.loaders.tensorflow import Sample
 from stoker.ranks.world import World
 from stoker.record import Settings
 

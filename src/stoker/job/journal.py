@@ -17,11 +17,11 @@ from typing import Any
 
 from stoker.cluster import signals
 from stoker.cluster.allocation import Allocation
-from stoker.data import crew
+from stoker.data import watchdog
 from stoker.errors import Cancelled, SetupError, StokerError
+from stoker.job.record_file import RecordFile
 from stoker.log import never_silent, say
 from stoker.record import FILE_NAME, UNFINISHED, Record
-from stoker.record_file import RecordFile
 from stoker.site import Site, expand
 
 WORK_REMOVAL_S = 20
@@ -52,7 +52,7 @@ class Journal:
         self._file = file
 
     def update(self, **fields: Any) -> None:
-        self.record = self.record.model_copy(update=fields)
+        self.record = self.record.with_changes(**fields)
         if not self._file:
             return
         self._file.save(self.record)
@@ -89,8 +89,8 @@ class Journal:
                 yield
         finally:
             stages = self.record.stages
-            self.record = self.record.model_copy(
-                update={"stages": {**stages, name: stages.get(name, 0) + time.monotonic() - start}}
+            self.record = self.record.with_changes(
+                stages={**stages, name: stages.get(name, 0) + time.monotonic() - start}
             )
 
 
@@ -131,7 +131,7 @@ def open_journal(
             journal.update(status="ok", error=None, finished=datetime.now(UTC))
         finally:
             with suppress(StokerError):
-                crew.within(
+                watchdog.within(
                     WORK_REMOVAL_S, "tidying", partial(shutil.rmtree, journal.work, ignore_errors=True)
                 )
     if file.folder != folder:

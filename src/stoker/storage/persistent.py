@@ -9,27 +9,27 @@ from dataclasses import replace
 
 from stoker.cluster.nodes import Nodes
 from stoker.data.source import Place
-from stoker.data.staging import Cargo, Method
+from stoker.data.staging import Method, StagingSource
 from stoker.errors import SetupError
 from stoker.log import say
 from stoker.storage.base import Storage
 
 
-class Lasting(Storage):
+class PersistentStorage(Storage):
     keep_staged: bool = False
 
     def method(self, nodes: Nodes) -> Method:
         return replace(super().method(nodes), resume=self.keep_staged)
 
     @contextmanager
-    def staging_folder(self, nodes: Nodes, root: Place, cargo: Cargo) -> Iterator[Place]:
+    def staging_folder(self, nodes: Nodes, root: Place, source: StagingSource) -> Iterator[Place]:
         if not self.keep_staged:
-            with super().staging_folder(nodes, root, cargo) as folder:
+            with super().staging_folder(nodes, root, source) as folder:
                 yield folder
             return
         # Job 0 is no job, so the epilog leaves it. A copy with other stripes or replication is another copy.
         shape = self.model_dump_json(include={"stripe_count", "stripe_size", "pool", "replication"})
-        digest = hashlib.sha256(os.fsencode(f"{os.getuid()} {cargo.origin.url} {shape}")).hexdigest()
+        digest = hashlib.sha256(os.fsencode(f"{os.getuid()} {source.origin.url} {shape}")).hexdigest()
         folder = root / f"stoker-0-{digest[:16]}-kept"
         if not folder.scheme:
             self.makers(nodes).call(_make_or_reuse, folder.url)

@@ -13,9 +13,9 @@ import obstore
 from obstore.exceptions import BaseError
 from obstore.store import AzureStore, GCSStore, S3Store
 
-from stoker.data import credentials
-from stoker.data.retry import Dropped, Missing, Refused, RemoteError, Retrier
-from stoker.data.source import Entry, Place
+from stoker.data.source import ListedFile, Place
+from stoker.data.sources import credentials
+from stoker.data.sources.retry import Dropped, Missing, Refused, RemoteError, Retrier
 from stoker.errors import SetupError
 
 PART_BYTES = 16 << 20  # S3 takes 10,000 parts, so an object can have 160 GiB
@@ -122,7 +122,7 @@ class ObjectSource:
             )
         return RemoteError(f"{place.url}: {credentials.redacted(summary)[:300]}")
 
-    def list(self) -> Iterator[Entry]:
+    def list(self) -> Iterator[ListedFile]:
         """A refused page ends obstore's listing, so a new one starts near the last name."""
         seen: set[str] = set()
         pages, after = None, ""
@@ -137,7 +137,7 @@ class ObjectSource:
             for name, size in ((found["path"], found["size"]) for found in page):
                 if name not in seen:
                     seen.add(name)
-                    yield Entry(name, size)
+                    yield ListedFile(name, size)
             # obstore percent-encodes an offset, which could move it past names that are still to come.
             after = re.split(r"[^\w./-]", page[-1]["path"], flags=re.ASCII)[0].rstrip("/.")
 

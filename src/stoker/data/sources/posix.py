@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from stoker.data.source import Entry, Place
+from stoker.data.source import ListedFile, Place
 from stoker.errors import SetupError
 
 ALIGNMENT = 4096  # of O_DIRECT's offsets, sizes and buffers
@@ -41,17 +41,17 @@ class PosixSource:
         self._direct = direct
         self._writer = writer  # keeps apart the unfinished files of two jobs in one folder
 
-    def list(self) -> Iterator[Entry]:
+    def list(self) -> Iterator[ListedFile]:
         if not os.path.isdir(self._root):
             raise SetupError(f"{self._root.rstrip('/')} is not a folder")
         return self._walk("", {os.path.realpath(self._root)})
 
-    def _walk(self, folder: str, linked: set[str]) -> Iterator[Entry]:
+    def _walk(self, folder: str, linked: set[str]) -> Iterator[ListedFile]:
         """Follows links, as subsets of ImageNet are often made of them, but never into a circle."""
         with os.scandir(self._root + folder) as entries:
             for entry in entries:
                 if not entry.is_dir():
-                    yield Entry(folder + entry.name, entry.stat().st_size if entry.is_file() else 0)
+                    yield ListedFile(folder + entry.name, entry.stat().st_size if entry.is_file() else 0)
                 elif entry.name.startswith(".") or entry.name == "lost+found":
                     continue
                 elif not entry.is_symlink():

@@ -4,10 +4,10 @@ import random
 from dataclasses import replace
 
 from stoker.data.listing import Listing
-from stoker.data.source import Entry
+from stoker.data.source import ListedFile
 
 
-class Unread:
+class ReadHistory:
     def __init__(self, listing: Listing, seed: int) -> None:
         self._listing = listing
         self._files = random.Random(seed).sample(listing.files, len(listing.files))
@@ -19,7 +19,7 @@ class Unread:
     def take(self, at_least_files: int, at_least_bytes: float) -> tuple[Listing, int | None]:
         """Also gives the bytes read since any of these files was last read, or None if none has been."""
         count, size = len(self._files), 0
-        files: list[Entry] = []
+        files: list[ListedFile] = []
         while len(files) < count and (len(files) < at_least_files or size < at_least_bytes):
             files.append(self._files[(self._next + len(files)) % count])
             size += files[-1].size

@@ -6,20 +6,21 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from stoker.bench import Bench
 from stoker.cluster import caps, host, signals
 from stoker.cluster.allocation import Allocation
 from stoker.cluster.nodes import Nodes, connect
-from stoker.data import listing, retry, staging
+from stoker.data import listing, staging
 from stoker.data.cache import Caches
 from stoker.data.source import Place
+from stoker.data.sources import retry
 from stoker.data.survey import survey
 from stoker.errors import Cancelled, SetupError, StokerError
-from stoker.journal import Journal, open_journal
+from stoker.job.journal import Journal, open_journal
+from stoker.job.prepared_run import PreparedRun
+from stoker.job.request import RunRequest
 from stoker.measurement import Measurement
 from stoker.ranks.plan import INGEST_BYTES_A_NODE
 from stoker.record import Dataset, Settings
-from stoker.request import Request
 from stoker.site import Site
 from stoker.storage.base import Storage
 from stoker.storage.counting import EpochCounters
@@ -27,29 +28,34 @@ from stoker.storage.counting import EpochCounters
 MAX_BUFFERED_SHARE = 0.02  # of a rank's samples: a full shuffle buffer is prefetch that the clock never saw
 
 
-def run(request: Request, folder: Path, dry_run: bool = False) -> None:
+def run(request: RunRequest, folder: Path, dry_run: bool = False) -> None:
     facts = {"settings": request.settings, "ranks": request.allocation.ranks}
     with (
         open_journal(folder, request.site, request.allocation, dry_run, **facts) as journal,
-        prepared(request, journal, dry_run) as bench,
+        prepared(request, journal, dry_run) as prepared_run,
     ):
-        if bench.writes:
+        if prepared_run.writes:
             with journal.stage("measuring with no writes"):
                 quiet = {"ingest_bytes_per_s": None, "checkpoint_bytes": None}
-                undisturbed = replace(bench, settings=bench.settings.model_copy(update=quiet), writes=None)
+                undisturbed = replace(
+                    prepared_run, settings=prepared_run.settings.with_changes(**quiet), writes=None
+                )
                 journal.update(quiet=undisturbed.measure(), measurement=Measurement())
-            bench = _read_before(bench)
+            prepared_run = _read_before(prepared_run)
         with journal.stage("measuring"):
-            measured = bench.measure_under_darshan()
+            measured = prepared_run.measure_under_darshan()
         signals.raise_if_cancelled()
-        if request.options.experiments and starved(journal.record.quiet or measured, bench.settings):
+        if request.options.experiments and starved(journal.record.quiet or measured, prepared_run.settings):
             with journal.stage("follow-up experiments"):
-                journal.update(experiments=_read_before(bench).experiments(measured))
+                journal.update(experiments=_read_before(prepared_run).experiments(measured))
 
 
-def _read_before(bench: Bench) -> Bench:
+def _read_before(prepared_run: PreparedRun) -> PreparedRun:
     """A cache on the nodes now holds the data."""
-    return replace(bench, caches=bench.caches.model_copy(update={"preloaded": bench.caches.on_nodes}))
+    return replace(
+        prepared_run,
+        caches=prepared_run.caches.with_changes(preloaded=prepared_run.caches.on_nodes),
+    )
 
 
 def starved(measured: Measurement, settings: Settings) -> bool:
@@ -86,7 +92,7 @@ def on_nodes(
 
 def bring_up(journal: Journal, nodes: Nodes, stack: ExitStack, storage: Storage, name: str | None) -> Place:
     stated = {"name": name, "kind": storage.kind, "stand_in": storage.stand_in}
-    journal.update(storage=journal.record.storage.model_copy(update=stated))
+    journal.update(storage=journal.record.storage.with_changes(**stated))
     with journal.stage("bringing up the storage"):
         root = stack.enter_context(storage.up(nodes))
 
@@ -110,7 +116,7 @@ def describe(
     counters = facts.counters | {
         name: f"{total:,}" for name, total in (counted.totals if counted else {}).items()
     }
-    facts = facts.model_copy(update={"name": journal.record.storage.name, "counters": counters})
+    facts = facts.with_changes(name=journal.record.storage.name, counters=counters)
     of_staging = journal.record.staging.retries if journal.record.staging else 0
     journal.update(storage=facts, other_retries=sum(nodes.call(retry.all_retries).values()) - of_staging)
 
@@ -118,11 +124,11 @@ def describe(
 def caches_of(storage: Storage, nodes: Nodes, site: Site) -> Caches:
     caches = storage.caches(nodes)
     commands = [*caches.node_commands, *filter(None, [site.drop_caches])]
-    return caches.model_copy(update={"node_commands": commands, "why_warm": storage.why_warm(site)})
+    return caches.with_changes(node_commands=commands, why_warm=storage.why_warm(site))
 
 
 @contextmanager
-def prepared(request: Request, journal: Journal, dry_run: bool = False) -> Iterator[Bench]:
+def prepared(request: RunRequest, journal: Journal, dry_run: bool = False) -> Iterator[PreparedRun]:
     """List the data, bring up the storage, and stage the data onto it unless it is there."""
     storage, listing_file = request.storage, journal.work / "files.json"
     with on_nodes(journal, request.site, request.allocation, dry_run) as (nodes, stack):
@@ -131,19 +137,19 @@ def prepared(request: Request, journal: Journal, dry_run: bool = False) -> Itera
         with journal.stage("listing the dataset"):
             listed = (root and storage.holding(root, request.data)) or request.data
             dataset = survey(nodes, listed, listing_file, timeout_s)
-            dataset = dataset.model_copy(update={"source": request.data.url})
+            dataset = dataset.with_changes(source=request.data.url)
             journal.update(dataset=dataset)
         if not dry_run:
             listing.require_files(dataset.files, request.allocation.ranks)
         root = root or bring_up(journal, nodes, stack, storage, name)
-        cargo = staging.Cargo(
+        source = staging.StagingSource(
             origin=listed, listing_file=listing_file, bytes=dataset.bytes, timeout_s=timeout_s
         )
         data = storage.holding(root, request.data)
         caps.check(nodes, request.site, request.settings, (data or root).url)
         if not data:
             with journal.stage("staging"):
-                data, staged = stack.enter_context(storage.staged(nodes, root, cargo))
+                data, staged = stack.enter_context(storage.staged(nodes, root, source))
                 journal.update(staging=staged)
             if staged.kept_files:
                 journal.note(
@@ -161,11 +167,11 @@ def prepared(request: Request, journal: Journal, dry_run: bool = False) -> Itera
         counted = EpochCounters(read_counters) if read_counters() else None
         if caches.preloaded:
             with journal.stage("preloading"):
-                staging.preload(nodes, cargo, data)
+                staging.preload(nodes, source, data)
         if settings.cache == "cold":
             for command in filter(None, [*caches.node_commands, caches.server_command]):
                 nodes.show(command)
-        yield Bench(
+        yield PreparedRun(
             site=request.site,
             workload=request.workload,
             settings=settings,
@@ -183,14 +189,14 @@ def prepared(request: Request, journal: Journal, dry_run: bool = False) -> Itera
         describe(journal, nodes, storage, data, counted)
 
 
-def _fitted(request: Request, data: Place, dataset: Dataset) -> Settings:
+def _fitted(request: RunRequest, data: Place, dataset: Dataset) -> Settings:
     settings = request.settings_at(data)
     if request.options.shuffle_buffer is not None:
         return settings
     samples_a_rank = dataset.bytes / request.workload.sample_bytes / request.allocation.ranks
     needed = settings.shuffle == "files" and dataset.format == "tfrecord"
     buffer = min(settings.shuffle_buffer, int(samples_a_rank * MAX_BUFFERED_SHARE)) if needed else 0
-    return settings.model_copy(update={"shuffle_buffer": buffer})
+    return settings.with_changes(shuffle_buffer=buffer)
 
 
 def _place_for_writes(

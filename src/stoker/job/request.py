@@ -7,7 +7,8 @@ from stoker.cluster.allocation import Allocation
 from stoker.cluster.launch import check_launcher
 from stoker.data.source import FILE_READ_BYTES, URL_READ_BYTES, Place
 from stoker.errors import SetupError
-from stoker.options import Options, settings_for
+from stoker.job.options import Options
+from stoker.job.settings import settings_for
 from stoker.ranks.plan import DeviceChoice
 from stoker.record import Settings
 from stoker.site import Site
@@ -18,7 +19,7 @@ from stoker.workload import Workload, load_workload
 
 
 @dataclass(frozen=True)
-class Request:
+class RunRequest:
     options: Options
     site: Site
     workload: Workload
@@ -39,7 +40,7 @@ class Request:
         )
 
 
-def check_request(options: Options) -> Request:
+def check_request(options: Options) -> RunRequest:
     site = load_checked_site(options.site)
     workload = load_workload(options.workload)
     settings = settings_for(options, site, workload, FILE_READ_BYTES)
@@ -63,7 +64,9 @@ def check_request(options: Options) -> Request:
             f"--read-cap limits the ranks' reads from a disk of their own node, and a storage of kind {storage.kind} "
             "is read through servers, which it cannot limit"
         )
-    return Request(options, site, workload, settings, granted, storage, data, _device(options, site, granted))
+    return RunRequest(
+        options, site, workload, settings, granted, storage, data, _device(options, site, granted)
+    )
 
 
 def _device(options: Options, site: Site, granted: Allocation) -> DeviceChoice:

@@ -19,13 +19,12 @@ from stoker.log import say
 from stoker.record import FILE_NAME, UNFINISHED, Record, StorageFacts, load_record, save_record
 from stoker.site import expand, site_file
 from stoker.storage import load_checked_site
-from stoker.sweep_plan import load_plan
 from stoker.units import format_number
 from stoker.workflows import activation
-from stoker.workflows.sweep_jobs import (
+from stoker.workflows.sweep.jobs import (
     STOKER,
-    Job,
     Sweep,
+    SweepJob,
     jobs_of,
     log_file,
     node_hours,
@@ -33,6 +32,7 @@ from stoker.workflows.sweep_jobs import (
     release_commands,
     report_command,
 )
+from stoker.workflows.sweep.plan import load_plan
 
 SLURM_TIMEOUT_S = 120
 LONGEST_POLL_S = 30
@@ -73,7 +73,7 @@ def _is_queued(sweep: Sweep) -> bool:
     return bool(own & _queue(sweep).keys())
 
 
-def _outcome(folder: Path, job: Job) -> tuple[str, str]:
+def _outcome(folder: Path, job: SweepJob) -> tuple[str, str]:
     """Of a job that is not in the queue: ok, failed or cancelled, and why."""
     log = log_file(folder, job.name)
     if (folder / job.name / FILE_NAME).exists():
@@ -93,16 +93,16 @@ def _outcome(folder: Path, job: Job) -> tuple[str, str]:
     return "cancelled", "it never started"
 
 
-def _table(jobs: Sequence[Job], remarks: Sequence[str]) -> str:
+def _table(jobs: Sequence[SweepJob], remarks: Sequence[str]) -> str:
     width = max(len(job.name) for job in jobs)
     return "\n".join(f"{job.name:{width}}  {remark}" for job, remark in zip(jobs, remarks, strict=True))
 
 
-def _cost(jobs: Sequence[Job]) -> str:
+def _cost(jobs: Sequence[SweepJob]) -> str:
     return f"{len(jobs):,} jobs and a report, {format_number(node_hours(jobs))} node-hours at the most"
 
 
-def _show(jobs: Sequence[Job]) -> None:
+def _show(jobs: Sequence[SweepJob]) -> None:
     remarks = [
         f"{job.nodes:3} x {job.minutes} min = {job.nodes * job.minutes / 60:5.2f} node-hours  "
         + shlex.join(["stoker", *job.arguments])
@@ -116,15 +116,15 @@ def _sbatch(sweep: Sweep, argv: list[str]) -> str:
         return _slurm(sweep, argv).strip().rpartition("\n")[2].partition(";")[0]
 
 
-def _submit(sweep: Sweep, folder: Path, chosen: Sequence[Job]) -> None:
+def _submit(sweep: Sweep, folder: Path, chosen: Sequence[SweepJob]) -> None:
     jobs = {job.name: job for job in sweep.jobs}
-    jobs |= {job.name: job.model_copy(update={"id": None, "refusal": None}) for job in chosen}
-    taken: list[Job] = []
+    jobs |= {job.name: job.with_changes(id=None, refusal=None) for job in chosen}
+    taken: list[SweepJob] = []
     possible: set[tuple[str, ...]] = set()
     report_id: str | None = None
 
     def save() -> None:
-        sweep.model_copy(update={"jobs": list(jobs.values()), "report_id": report_id}).save(folder)
+        sweep.with_changes(jobs=list(jobs.values()), report_id=report_id).save(folder)
 
     def release_report() -> None:
         for command in release_commands(str(report_id), taken):
@@ -144,12 +144,12 @@ def _submit(sweep: Sweep, folder: Path, chosen: Sequence[Job]) -> None:
                     _sbatch(sweep, [*point_command(sweep, folder, job, []), "--test-only"])
                     possible.add(tuple(job.resources))
                 job_id = _sbatch(sweep, point_command(sweep, folder, job, taken))
-                jobs[job.name] = job.model_copy(update={"id": job_id})
+                jobs[job.name] = job.with_changes(id=job_id)
                 taken.append(jobs[job.name])
             except StokerError as error:
                 refusal = "; ".join(line.strip() for line in str(error).splitlines()[1:]) or str(error)
                 say(f"Slurm refused {job.name}: {refusal}")
-                jobs[job.name] = job.model_copy(update={"refusal": refusal})
+                jobs[job.name] = job.with_changes(refusal=refusal)
             save()
     if chosen and not taken:
         raise SetupError("Slurm refused every job: see the site config's 'slurm' keys and the plan's 'nodes'")

@@ -9,12 +9,12 @@ import horovod
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
-from stoker.data.reader import Sample
+from stoker.data.loaders.tensorflow import Sample
 from stoker.errors import SetupError
 from stoker.ranks import gpus, models
 from stoker.ranks.device_feed import DeviceFeed
 from stoker.ranks.pipeline import Pipeline
-from stoker.ranks.plan import Plan
+from stoker.ranks.plan import RankPlan
 from stoker.ranks.world import World
 from stoker.workload import Format
 
@@ -22,7 +22,7 @@ LEARNING_RATE = 0.002
 MIN_IMAGE_SIZE = 32  # five halvings
 
 
-def _pin_device(world: World, plan: Plan) -> str:
+def _pin_device(world: World, plan: RankPlan) -> str:
     visible = tf.config.list_physical_devices("GPU")
     index = gpus.gpu_of_rank(world, len(visible), plan.device)
     tf.config.set_visible_devices([] if index is None else visible[index], "GPU")
@@ -51,7 +51,7 @@ def _time_after(tensors: Sequence[Any]) -> Any:
 class TrainingStep:
     busy_until = 0.0
 
-    def __init__(self, world: World, plan: Plan, file_format: Format, classes: Sequence[str]) -> None:
+    def __init__(self, world: World, plan: RankPlan, file_format: Format, classes: Sequence[str]) -> None:
         self._name = str(plan.workload.model)
         if self._name != "trivial" and plan.settings.image_size < MIN_IMAGE_SIZE:
             raise SetupError(f"{self._name} needs an --image-size of {MIN_IMAGE_SIZE} or more")

@@ -15,9 +15,9 @@ from typing import IO, Any
 
 from hdfs_native import Client, WriteOptions
 
-from stoker.data.hadoop import Hadoop
-from stoker.data.retry import Dropped, Missing, Refused, RemoteError, Retrier, counters
-from stoker.data.source import Entry, Place
+from stoker.data.source import ListedFile, Place
+from stoker.data.sources.hadoop import Hadoop
+from stoker.data.sources.retry import Dropped, Missing, Refused, RemoteError, Retrier, counters
 from stoker.errors import SetupError, StokerError
 from stoker.units import format_size
 
@@ -133,8 +133,10 @@ class HdfsSource:
             folders[-1:] = [status.path for status in found if status.isdir]
             yield from (status for status in found if not status.isdir)
 
-    def list(self) -> Iterator[Entry]:
-        return (Entry(status.path.removeprefix(f"{self._root}/"), status.length) for status in self._files())
+    def list(self) -> Iterator[ListedFile]:
+        return (
+            ListedFile(status.path.removeprefix(f"{self._root}/"), status.length) for status in self._files()
+        )
 
     def open(self, name: str, random: bool = False) -> HdfsFile:
         return HdfsFile(self._client, f"{self._root}/{name}", self._retry)

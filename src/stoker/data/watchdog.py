@@ -7,9 +7,9 @@ from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from functools import partial
 from typing import TypeVar
 
+from stoker.data.formats.tfrecord import Corrupt
 from stoker.data.meter import Meter, Stopped
-from stoker.data.source import URL_READ_BYTES, Entry, Source
-from stoker.data.tfrecord import Corrupt
+from stoker.data.source import URL_READ_BYTES, ListedFile, Source
 from stoker.errors import StokerError
 
 T = TypeVar("T")
@@ -43,8 +43,8 @@ def within(timeout_s: float, doing: str, work: Callable[[], T]) -> T:
 
 def each_file(
     source: Source,
-    files: Sequence[Entry],
-    work: Callable[[Meter, Entry], object],
+    files: Sequence[ListedFile],
+    work: Callable[[Meter, ListedFile], object],
     doing: Callable[[str], str],
     timeout_s: float,
     tick: Callable[[int], None],

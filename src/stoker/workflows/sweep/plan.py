@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from stoker import SHIPPED
 from stoker.errors import SetupError
-from stoker.options import Options
+from stoker.job.options import Options
 from stoker.schema import Command, Config, Count, Seconds, choices, read_yaml, validate
 
 MAX_JOBS = 1000  # before exclusions
@@ -20,7 +20,7 @@ ALL = "all"  # as a storage: each one of the site
 _WITH_UNITS = {"read_cap", "ingest", "memory_cap", "checkpoint_size", "read_size"}
 
 
-class Point(Options):
+class SweepPoint(Options):
     """One job: the flags of `stoker run`, and what to ask Slurm for."""
 
     nodes: Annotated[Count, Field(le=10_000)] = 1
@@ -36,7 +36,7 @@ class Point(Options):
         return [*(["probe", self.probe] if self.probe else ["run"]), *options.flags()]
 
 
-KEYS = [name for name in Point.model_fields if name != "site"]
+KEYS = [name for name in SweepPoint.model_fields if name != "site"]
 
 
 def _known(key: str) -> str:
@@ -85,8 +85,10 @@ def load_plan(name: str) -> SweepPlan:
     return validate(SweepPlan, {"name": stem or "sweep", **read_yaml(path)}, name)
 
 
-def _point(values: Mapping[str, Value], where: str) -> Point:
-    point = validate(Point, {key: each for key, each in values.items() if each not in (None, DEFAULT)}, where)
+def _point(values: Mapping[str, Value], where: str) -> SweepPoint:
+    point = validate(
+        SweepPoint, {key: each for key, each in values.items() if each not in (None, DEFAULT)}, where
+    )
     if point.ranks and point.ranks_per_node:
         raise SetupError(f"{where}: give 'ranks' or 'ranks_per_node', not both")
     if point.ranks and point.ranks < point.nodes:
@@ -113,7 +115,7 @@ def _check_commas(key: str, values: Sequence[Value], where: str) -> None:
                 )
 
 
-def points_of(plan: SweepPlan, storages: Sequence[str], where: str) -> list[tuple[str, Point]]:
+def points_of(plan: SweepPlan, storages: Sequence[str], where: str) -> list[tuple[str, SweepPoint]]:
     """Each distinct point, with a label of what sets it apart."""
     axes = dict(plan.matrix)
     for key, values in axes.items():
@@ -136,7 +138,7 @@ def points_of(plan: SweepPlan, storages: Sequence[str], where: str) -> list[tupl
         left_out += hit
     varied = [key for key, values in axes.items() if len(values) > 1] or list(axes)
     chosen = [(cell, varied) for cell in cells if cell not in left_out]
-    found: dict[tuple[object, ...], tuple[str, Point]] = {}
+    found: dict[tuple[object, ...], tuple[str, SweepPoint]] = {}
     for cell, keys in [*chosen, *((extra, list(extra)) for extra in plan.include)]:
         point = _point(plan.settings | cell, where)
         label = " ".join(f"{key}={DEFAULT if cell[key] is None else cell[key]}" for key in keys)

@@ -13,12 +13,12 @@ from pydantic import ValidationError
 from stoker.cluster import slurm
 from stoker.data.source import FILE_READ_BYTES, place_of
 from stoker.errors import SetupError
-from stoker.options import settings_for
+from stoker.job.settings import settings_for
 from stoker.record import write_atomically
 from stoker.schema import Frozen
 from stoker.site import Site
 from stoker.storage import storage_named
-from stoker.sweep_plan import Point, SweepPlan, points_of
+from stoker.workflows.sweep.plan import SweepPlan, SweepPoint, points_of
 from stoker.workload import load_workload
 
 STATE_FILE = "sweep.json"
@@ -26,7 +26,7 @@ REPORT_MINUTES = 20
 STOKER = [sys.executable, "-P", "-m", "stoker"]
 
 
-class Job(Frozen):
+class SweepJob(Frozen):
     name: str  # of its folder and its log
     storage: str | None
     nodes: int
@@ -50,7 +50,7 @@ class Sweep(Frozen):
     parallel: bool
     sbatch: list[str]
     check: list[str] | None  # the arguments of `stoker check`, if it is a night's sweep
-    jobs: list[Job]
+    jobs: list[SweepJob]
     report_id: str | None = None
 
     @property
@@ -74,7 +74,7 @@ def _plain(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.]+", "-", text).strip("-")
 
 
-def _check(point: Point, site: Site) -> None:
+def _check(point: SweepPoint, site: Site) -> None:
     """What is wrong in the plan itself. A storage that is down fails its own points, and no others."""
     if point.storage:
         storage_named(site, point.storage)
@@ -102,7 +102,7 @@ def _memory(plan: SweepPlan, site: Site) -> list[str]:
     return [f"--mem={slurm.memory_limit(partition) or 0}"]
 
 
-def _resources(point: Point, site: Site, minutes: int, memory: Sequence[str]) -> list[str]:
+def _resources(point: SweepPoint, site: Site, minutes: int, memory: Sequence[str]) -> list[str]:
     tasks = -(-point.ranks // point.nodes) if point.ranks else point.ranks_per_node or site.gpus.per_node
     needs_gpus = point.probe in ("gds", "decode") if point.probe else point.mode == "train"
     site_decides = site.slurm.gres or os.environ.get("SBATCH_GRES")
@@ -118,7 +118,7 @@ def _resources(point: Point, site: Site, minutes: int, memory: Sequence[str]) ->
     ]
 
 
-def jobs_of(plan: SweepPlan, site: Site, where: str) -> list[Job]:
+def jobs_of(plan: SweepPlan, site: Site, where: str) -> list[SweepJob]:
     """Every point once, then every point again: a slow hour then falls on all points alike."""
     points = points_of(plan, list(site.storages), where)
     for label, point in points:
@@ -129,7 +129,7 @@ def jobs_of(plan: SweepPlan, site: Site, where: str) -> list[Job]:
             raise SetupError(f"{where}: at {label}: {error}") from None
     memory = _memory(plan, site)
     return [
-        Job(
+        SweepJob(
             name=f"{number:03}-{_plain(label)[:80]}" + (f"-r{repeat}" if plan.repeats > 1 else ""),
             storage=point.storage,
             nodes=point.nodes,
@@ -142,7 +142,7 @@ def jobs_of(plan: SweepPlan, site: Site, where: str) -> list[Job]:
     ]
 
 
-def node_hours(jobs: Sequence[Job]) -> float:
+def node_hours(jobs: Sequence[SweepJob]) -> float:
     """The most that the jobs and their report can take."""
     return (sum(job.nodes * job.minutes for job in jobs) + REPORT_MINUTES) / 60
 
@@ -160,7 +160,7 @@ def _sbatch(sweep: Sweep, log: Path, options: list[str], arguments: list[str]) -
     ]
 
 
-def point_command(sweep: Sweep, folder: Path, job: Job, earlier: Sequence[Job]) -> list[str]:
+def point_command(sweep: Sweep, folder: Path, job: SweepJob, earlier: Sequence[SweepJob]) -> list[str]:
     # `singleton` and not a chain: cancelling one link of a chain would start the next beside the one before.
     others = {
         other.slurm_name: f"afterany:{other.id}"
@@ -181,7 +181,7 @@ def report_command(sweep: Sweep, folder: Path) -> list[str]:
     return _sbatch(sweep, log_file(folder, "report"), options, ["sweep", "--finish", str(folder)])
 
 
-def release_commands(report_id: str, earlier: Sequence[Job]) -> list[list[str]]:
+def release_commands(report_id: str, earlier: Sequence[SweepJob]) -> list[list[str]]:
     """They let the report's job start once the others have ended."""
     changes = [f"Dependency=afterany:{':'.join(str(job.id) for job in earlier)}"] if earlier else []
     return [["scontrol", "update", f"JobId={report_id}", change] for change in [*changes, "StartTime=now"]]

@@ -18,9 +18,9 @@ from stoker.cluster.supervisor import Errand, Supervisor
 from stoker.data.cache import Caches
 from stoker.data.source import Place
 from stoker.errors import Cancelled, StokerError
-from stoker.journal import Journal
+from stoker.job.journal import Journal
 from stoker.measurement import Experiment, Measurement
-from stoker.ranks.plan import DeviceChoice, Plan
+from stoker.ranks.plan import DeviceChoice, RankPlan
 from stoker.record import DarshanFacts, Dataset, Settings
 from stoker.site import Site
 from stoker.storage.counting import EpochCounters
@@ -33,7 +33,7 @@ _launches = itertools.count()
 
 
 @dataclass(frozen=True)
-class Bench:
+class PreparedRun:
     """`dataclasses.replace` gives one with other settings, ranks or files."""
 
     site: Site
@@ -93,11 +93,8 @@ class Bench:
     def experiments(self, measured: Measurement) -> list[Experiment]:
         """They only explain a run, so the run stands if they fail."""
         changes = {"step_s": measured.step_s} if self.settings.mode == "train" else {}
-        plan = self._plan().model_copy(
-            update={
-                "settings": self.settings.model_copy(update=changes),
-                "sample_bytes": self._sample_bytes(measured),
-            }
+        plan = self._plan().with_changes(
+            settings=self.settings.with_changes(**changes), sample_bytes=self._sample_bytes(measured)
         )
         try:
             result = self._launch("experiments", plan, EXPERIMENTS_SILENCE_S)
@@ -108,7 +105,9 @@ class Bench:
             return []
         return TypeAdapter(list[Experiment]).validate_json(result)
 
-    def run_task(self, task: str, extended: Callable[[Plan], Plan], silence_s: float, gpus: bool) -> str:
+    def run_task(
+        self, task: str, extended: Callable[[RankPlan], RankPlan], silence_s: float, gpus: bool
+    ) -> str:
         """Runs another module of `stoker.ranks` on the data, and returns the result that it wrote."""
         return self._launch(task, extended(self._plan()), silence_s, gpus)
 
@@ -129,9 +128,9 @@ class Bench:
         whole = [epoch for epoch in measured.epochs if epoch.complete] or measured.epochs
         return sum(epoch.bytes for epoch in whole) / sum(epoch.samples for epoch in whole)
 
-    def _plan(self) -> Plan:
+    def _plan(self) -> RankPlan:
         work = self.journal.work
-        return Plan(
+        return RankPlan(
             ranks=self.allocation.ranks,
             settings=self.settings,
             workload=self.workload,
@@ -151,7 +150,7 @@ class Bench:
     def _launch(
         self,
         task: str,
-        plan: Plan,
+        plan: RankPlan,
         silence_s: float,
         gpus: bool = False,
         keep: Callable[[str], None] = lambda _: None,

@@ -12,7 +12,7 @@ from stoker.errors import SetupError
 from stoker.schema import Frozen
 
 
-class Span(Frozen):
+class Transfer(Frozen):
     """What one node moved. Times count from the request, which reaches all nodes at once."""
 
     bytes: int
@@ -20,13 +20,13 @@ class Span(Frozen):
     end_s: float
 
 
-def elapsed_s(spans: Collection[Span]) -> float:
+def elapsed_s(spans: Collection[Transfer]) -> float:
     """From the first start to the last end: a sum of the nodes' own rates would hide that they took turns."""
     return max(max(span.end_s for span in spans) - min(span.start_s for span in spans), 1e-3)
 
 
 @dataclass(frozen=True)
-class Rig:
+class ProbeContext:
     nodes: Nodes
     folders: list[str]  # by node
     shared: bool  # each node sees the others' folders

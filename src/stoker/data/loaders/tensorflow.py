@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data import tfrecord
+from stoker.data.formats import tfrecord
 from stoker.data.meter import Meter, Stopped
-from stoker.data.source import Entry, File, Source
+from stoker.data.source import File, ListedFile, Source
 from stoker.errors import SetupError, StokerError
 from stoker.record import Settings
 from stoker.workload import Format
@@ -34,7 +34,7 @@ class Reader:
     def __init__(
         self,
         source: Source,
-        files: Sequence[Entry],
+        files: Sequence[ListedFile],
         file_format: Format,
         settings: Settings,
         keep: bool = False,
@@ -195,7 +195,7 @@ def _naming(meter: Meter) -> Iterator[None]:
         raise StokerError(f"cannot read {meter.name}: {error.strerror or error}") from None
 
 
-def _shuffled(arrivals: Iterable[list[T]], buffer_size: int, chance: random.Random) -> Iterator[T]:
+def _shuffled(arrivals: Iterable[list[T]], buffer_size: int, rng: random.Random) -> Iterator[T]:
     buffer: list[T] = []
     for items in arrivals:
         if not buffer_size:
@@ -205,10 +205,10 @@ def _shuffled(arrivals: Iterable[list[T]], buffer_size: int, chance: random.Rand
             if len(buffer) < buffer_size:
                 buffer.append(item)
             else:
-                slot = int(chance.random() * buffer_size)
+                slot = int(rng.random() * buffer_size)
                 yield buffer[slot]
                 buffer[slot] = item
-    chance.shuffle(buffer)
+    rng.shuffle(buffer)
     yield from buffer
 
 

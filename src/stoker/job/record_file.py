@@ -5,7 +5,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from stoker.data import crew
+from stoker.data import watchdog
 from stoker.errors import StokerError
 from stoker.record import FILE_NAME, Record, save_record
 
@@ -27,10 +27,10 @@ class RecordFile:
 
     def save(self, record: Record) -> None:
         try:
-            crew.within(WRITE_S, "writing the record", lambda: self._write(record))
+            watchdog.within(WRITE_S, "writing the record", lambda: self._write(record))
         except (OSError, StokerError) as error:
             self.trouble = self.trouble or getattr(error, "strerror", None) or str(error)
-            self.folder = crew.within(WRITE_S, "writing the record elsewhere", lambda: self._move(record))
+            self.folder = watchdog.within(WRITE_S, "writing the record elsewhere", lambda: self._move(record))
 
     def _write(self, record: Record) -> None:
         try:

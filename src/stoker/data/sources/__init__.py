@@ -1,0 +1,1 @@
+"""Where files are read from: one module for each kind of place."""

@@ -1,0 +1,1 @@
+"""A measurement, from its checked request to its record. Begin reading at sequence.py."""
