@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import time
 from collections.abc import Iterator
@@ -10,11 +11,12 @@ from pathlib import Path
 
 import psutil
 
-from stoker.cluster import cleanup
+from stoker.cluster import agent, cleanup, removal
 from stoker.errors import SetupError, StokerError
 from stoker.record import Mount, Node
 from stoker.units import format_size
 
+MAX_REMOVING_NODES = 32  # each of them reads through the folders that they share out
 _SECRET = re.compile(r"((?:secret|password|passwd|token|key|sas)\w*=)[^,]*", re.IGNORECASE)
 
 
@@ -31,7 +33,7 @@ def describe(shared_folder: Path) -> Node:
 
 
 def mounts() -> list[Mount]:
-    """In the order of mounting. Reading the table cannot hang on a dead mount, as stat can."""
+    """Returns the mounts, in the order of mounting. Reading the table cannot hang on a dead mount, as stat can."""
 
     def unescape(text: str) -> str:
         return _SECRET.sub(r"\1***", re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), text))
@@ -52,7 +54,7 @@ def is_mounted(path: str) -> bool:
 
 
 def require_mount(path: str) -> None:
-    """A mount command can report success and leave nothing."""
+    """Checks the mount table, since a mount command can report success and leave nothing."""
     if not is_mounted(path):
         raise StokerError(f"nothing is mounted at {path}")
 
@@ -71,7 +73,7 @@ def require_type(path: str, wanted: str) -> None:
 
 
 def nearest_existing(path: Path) -> Path:
-    """Where a folder that is yet to be made would lie."""
+    """Returns the folder in which one that is yet to be made would lie."""
     return next(filter(Path.exists, [path, *path.parents]))
 
 
@@ -84,7 +86,7 @@ def require_space(path: str, needed_bytes: int) -> None:
 
 
 def _is_there(path: Path) -> bool:
-    """Unlike os.path.lexists, it does not take a storage's error for the path's absence."""
+    """Says whether a path exists. Unlike os.path.lexists, it does not take a storage's error for the path's absence."""
     try:
         os.lstat(path)
     except FileNotFoundError:
@@ -92,26 +94,21 @@ def _is_there(path: Path) -> bool:
     return True
 
 
-def _empty(top: Path) -> None:
-    """Removes what it can. Unlike shutil.rmtree, it shows that it is making progress."""
-    for _, folders, files, parent in os.fwalk(top, topdown=False):
-        for remove, names in ((os.unlink, files), (os.rmdir, folders)):
-            for name in names:
-                cleanup.still_working()
-                with suppress(OSError):
-                    remove(name, dir_fd=parent)
+def _unmounted(path: str) -> Path:
+    """Returns the real path of a folder, having checked that nothing is mounted in it."""
+    real = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+    if inside := [mount.path for mount in mounts() if Path(mount.path).is_relative_to(real)]:
+        raise StokerError(f"{inside[0]} is still mounted")
+    return real
 
 
 def remove_own(path: str) -> None:
     """Removes a folder that Stoker made. Links are not followed, and mounts inside it are not entered."""
-    real = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-    if inside := [mount.path for mount in mounts() if Path(mount.path).is_relative_to(real)]:
-        raise StokerError(f"{inside[0]} is still mounted")
+    real = _unmounted(path)
     if real.is_symlink():
         real.unlink()
     for _ in range(5):  # another node may be finishing its last write
-        with suppress(OSError):
-            _empty(real)
+        removal.empty(str(real))
         shutil.rmtree(real, ignore_errors=True)
         if not _is_there(real):
             return
@@ -129,7 +126,7 @@ def make_folder(path: str) -> None:
 
 @contextmanager
 def own_folder(path: str, what: str | None = None, command: str | None = None) -> Iterator[None]:
-    """A new folder, removed afterwards.
+    """Makes a new folder, and removes it afterwards.
 
     `what` and `command` are for the message if it is left, where its path and `rm` would not serve.
     """
@@ -137,3 +134,32 @@ def own_folder(path: str, what: str | None = None, command: str | None = None) -
     removal = command or ["rm", "-rf", "--one-file-system", path]
     with cleanup.owned(what or path, removal, cleanup.Call.of(remove_own, path)):
         yield
+
+
+def _remove_part(path: str, part: int, parts: int) -> None:
+    if os.lstat(real := _unmounted(path)).st_uid == os.geteuid():
+        removal.empty(str(real), part, parts)
+
+
+def _remove_part_then_rest(path: str, parts: int) -> None:
+    with suppress(OSError):
+        _remove_part(path, 0, parts)
+    remove_own(path)
+
+
+@contextmanager
+def own_shared_folder(path: str, nodes: int, what: str | None = None, command: str | None = None) -> Iterator[None]:
+    """Is to be held on all nodes. The first makes a folder that they share, and each removes a part of it."""
+    helpers = min(nodes, MAX_REMOVING_NODES)
+    command = command or shlex.join(["rm", "-rf", "--one-file-system", path])
+    if agent.index() == 0:
+        make_folder(path)
+        with cleanup.owned(what or path, command, cleanup.Call.of(_remove_part_then_rest, path, helpers)):
+            yield
+        return
+    try:
+        yield
+    finally:
+        if agent.index() < helpers:  # the first node removes whatever this one leaves, or names it
+            part = cleanup.Call.of(_remove_part, path, agent.index(), helpers)
+            cleanup.try_to_undo(cleanup.Owned(what=path, command=command, undo=part))

@@ -1,12 +1,14 @@
 """Emptying caches, and judging from evidence whether an epoch was cold."""
 
 import ctypes
+import functools
 import mmap
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from stoker.data.source import Extent
 from stoker.measurement import CacheState
 from stoker.schema import Frozen
 from stoker.units import format_size
@@ -21,9 +23,13 @@ ON_DEVICE = {"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "overlay", "vfat", 
 SAFE_TO_LOOK_AT = {"nfs", "nfs4", "lustre", "ceph"}
 OWN_CLIENT_CACHE = {"gpfs": "GPFS's pagepool"}  # which neither posix_fadvise nor vm.drop_caches reaches
 
-# By its handle, so that a preloaded Darshan does not count these opens among the training's.
-_libc = ctypes.CDLL("libc.so.6", use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    """Returns the C library itself, so that a preloaded Darshan does not count our opens among the training's."""
+    library = ctypes.CDLL("libc.so.6", use_errno=True)
+    library.mmap.restype = ctypes.c_void_p
+    return library
 
 
 class Caches(Frozen):
@@ -41,36 +47,38 @@ class Caches(Frozen):
 
 
 def evict(paths: Iterable[str]) -> None:
-    """Needs no root, and works on other people's files. A file that cannot be opened is left."""
+    """Drops files from the page cache. It needs no root, and works on other people's files. A file that cannot be opened is left."""
     for path in paths:
-        if (descriptor := _libc.open(os.fsencode(path), os.O_RDONLY | os.O_NONBLOCK)) >= 0:
+        if (descriptor := _libc().open(os.fsencode(path), os.O_RDONLY | os.O_NONBLOCK)) >= 0:
             with suppress(OSError):
                 os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-            _libc.close(descriptor)
+            _libc().close(descriptor)
 
 
-def resident_share(files: Sequence[tuple[str, int]]) -> float | None:
-    """Of files given by path and size. mincore lies about files that we may not write."""
+def resident_share(extents: Sequence[Extent]) -> float | None:
+    """Returns the cached share of extents that are named by path. mincore lies about files that we may not write."""
     cached = pages = 0
-    for path, size in files:
-        if not os.access(path, os.W_OK) or (descriptor := _libc.open(os.fsencode(path), os.O_RDONLY)) < 0:
+    for path, start, end in extents:
+        start -= start % mmap.PAGESIZE
+        size = end - start
+        if not os.access(path, os.W_OK) or (descriptor := _libc().open(os.fsencode(path), os.O_RDONLY)) < 0:
             continue
         length = ctypes.c_size_t(size)
         address = ctypes.c_void_p(
-            _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, ctypes.c_long(0))
+            _libc().mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, ctypes.c_long(start))
         )
         flags = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
-        if _libc.mincore(address, length, flags) == 0:
+        if _libc().mincore(address, length, flags) == 0:
             pages += len(flags)
             cached += len(flags) - flags.raw.count(0)
-            _libc.munmap(address, length)
-        _libc.close(descriptor)
+            _libc().munmap(address, length)
+        _libc().close(descriptor)
     return cached / pages if pages else None
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """About one epoch, over all ranks."""
+    """What all ranks saw of the caches in one epoch."""
 
     file_system: str | None  # None for a URL
     read_bytes: int

@@ -1,123 +1,108 @@
-"""Which files make up a dataset, and which rank reads each."""
+"""Lists a dataset level by level. Each level's folders are spread over the job's nodes, and over their cores."""
 
-import heapq
 import json
-import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import os
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, wait
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-from stoker.data import manifest
-from stoker.data.formats import tfrecord
-from stoker.data.source import ListedFile, Source
-from stoker.errors import SetupError
-from stoker.workload import Format
+from stoker.cluster import agent
+from stoker.cluster.nodes import Nodes
+from stoker.data import lister, manifest, watchdog
+from stoker.data.catalog import Catalog
+from stoker.data.formats import NAMES
+from stoker.data.lister import Listed
+from stoker.data.recognition import Sorted, choose_dataset
+from stoker.data.source import Place
+from stoker.errors import StokerError
+from stoker.log import Every, say
 
-_FORMAT_OF: dict[str, Format | None] = {
-    **dict.fromkeys(["jpg", "jpeg", "jpe", "png"], "jpeg"),
-    "npz": "npz",
-    **dict.fromkeys(
-        ["idx", "index", "tfindex", "crc", "md5", "sha256", "txt", "md", "json", "yaml", "yml", "csv", "xml"],
-        None,
-    ),
-    **dict.fromkeys(["log", "py", "sh", "tmp", "bak", "part", "partial"], None),
-}
-_HIDDEN = re.compile(r"(^|/)(\.|_[A-Za-z_]*$|_temporary/|__MACOSX/|stoker-\d+-[0-9a-f]{8}[^/]*/)|~$")
-_SHARD = re.compile(r"(\.tfrec(ords?)?|\d-of-\d+)(\.gz)?$", re.IGNORECASE)
+MAX_PROCESSES = 16  # on a node
+TASKS_A_PROCESS = 4  # fewer would not repay its start
 
 
-@dataclass(frozen=True)
-class Listing:
-    format: Format
-    files: list[ListedFile]  # sorted by name
-    ignored: int = 0
-
-    @property
-    def bytes(self) -> int:
-        return sum(entry.size for entry in self.files)
-
-    def save(self, path: Path) -> None:
-        path.write_text(json.dumps([self.format, self.files, self.ignored]))
-
-    @staticmethod
-    def load(path: Path) -> "Listing":
-        file_format, files, ignored = json.loads(path.read_text())
-        for index, pair in enumerate(files):  # in place, to spare a second copy of millions of files
-            files[index] = ListedFile(*pair)
-        return Listing(file_format, files, ignored)
+def _ask(process: "subprocess.Popen[str]", task: str, tick: Callable[[int], None]) -> Listed:
+    assert process.stdin and process.stdout
+    print(task, file=process.stdin, flush=True)
+    for kind, content in map(json.loads, process.stdout):
+        if kind == "done":
+            return Listed.model_validate(content)
+        if kind == "error":
+            raise StokerError(content)
+        tick(content)
+    raise StokerError("a process that was listing the dataset was killed")
 
 
-def _unnamed_shards(
-    source: Source, unsure: list[ListedFile], named: list[ListedFile], tick: Callable[[], None]
-) -> list[ListedFile]:
-    """Those that start with a record, and those named like them: a damaged shard must fail, not vanish."""
-    scratch = memoryview(bytearray(4096))
-    patterns = {re.sub(r"\d+", "0", entry.name) for entry in named}
-    for entry in unsure:
-        tick()
-        if (pattern := re.sub(r"\d+", "0", entry.name)) not in patterns:
-            file = source.open(entry.name)
-            try:
-                if tfrecord.looks_like_tfrecord(file.read(0, min(entry.size, len(scratch)), scratch)):
-                    patterns.add(pattern)
-            finally:
-                file.close()
-    return [entry for entry in unsure if re.sub(r"\d+", "0", entry.name) in patterns]
+def _run_here(data: Place, folder: Path, tasks: list[str], progress: Callable[[int], None]) -> list[Listed]:
+    """Calls `progress` with the files listed so far, but not while the storage hangs."""
+    remaining, ticks = iter(tasks), deque[int]()  # next() and append() on these are atomic
+
+    def work(do: Callable[[str, Callable[[int], None]], Listed]) -> list[Listed]:
+        return [do(task, ticks.append) for task in remaining]
+
+    with ExitStack() as stack:
+        workers = [watchdog.started(partial(work, partial(lister.run_task, data, folder)))]
+        for _ in range(min(os.cpu_count() or 1, MAX_PROCESSES, len(tasks) // TASKS_A_PROCESS) - 1):
+            command = [sys.executable, "-P", "-m", lister.__name__, data.url, str(folder)]
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            stack.callback(watchdog.started, process.wait)  # not here, since it may be stuck in the kernel
+            stack.callback(process.kill)
+            workers.append(watchdog.started(partial(work, partial(_ask, process))))
+        stack.callback(deque, remaining, 0)  # so that no worker takes another task
+        pending, files = set(workers), 0
+        while pending:
+            done, pending = wait(pending, watchdog.TICK_S, FIRST_EXCEPTION)
+            for worker in done:
+                worker.result()
+            if ticks:
+                files += sum(ticks.popleft() for _ in range(len(ticks)))
+                progress(files)
+        return [listed for worker in workers for listed in worker.result()]
 
 
-def list_dataset(source: Source, where: str, tick: Callable[[], None] = lambda: None) -> Listing:
-    """The dataset is the format that holds the most bytes. Other files are strays."""
-    found: dict[Format, list[ListedFile]] = {"tfrecord": [], "jpeg": [], "npz": []}
-    unsure: list[ListedFile] = []
-    seen = 0
-    for entry in source.list():
-        seen += entry.name != manifest.FILE_NAME
-        tick()
-        extension = entry.name.rpartition(".")[2].lower()
-        if not entry.size or _HIDDEN.search(entry.name):
-            continue
-        if extension not in _FORMAT_OF:
-            (found["tfrecord"] if _SHARD.search(entry.name) else unsure).append(entry)
-        elif file_format := _FORMAT_OF[extension]:
-            found[file_format].append(entry)
-    found["tfrecord"] += _unnamed_shards(source, unsure, found["tfrecord"], tick)
-    # Beside class folders, a picture at the top is a stray.
-    found["jpeg"] = [entry for entry in found["jpeg"] if "/" in entry.name] or found["jpeg"]
-    best = max(found, key=lambda name: sum(entry.size for entry in found[name]))
-    if not found[best]:
-        raise SetupError(
-            f"{where} holds no TFRecord, JPEG or npz samples among its {seen:,} files. "
-            "`stoker data make` writes a dataset"
-        )
-    return Listing(best, sorted(found[best]), seen - len(found[best]))
+def _walk(run: Callable[[list[str]], list[Listed]]) -> Iterator[Sorted]:
+    """Yields what each task found, in an order that does not depend on where the tasks ran."""
+    tasks = [lister.FIRST_TASK]
+    while tasks:
+        results = {listed.task: listed for listed in run(tasks)}
+        yield from (results[task].found for task in tasks)
+        tasks = [new for task in tasks for new in results[task].new_tasks]
 
 
-def class_of(name: str) -> str:
-    return name.rpartition("/")[0].rpartition("/")[2]
+def list_here(data: Place, folder: Path) -> Catalog:
+    """Lists the dataset on this machine, and writes its catalog in `folder`."""
+    found = _walk(lambda tasks: _run_here(data, folder, tasks, lambda _: None))
+    return choose_dataset(list(found), folder, data.url)
 
 
-def classes(files: Iterable[ListedFile]) -> list[str]:
-    """A JPEG's class is the folder that it lies in, and its label is that name's place in this list."""
-    return sorted({class_of(entry.name) for entry in files})
+def _list_files(data: Place, folder: Path, tasks: list[str], node_count: int) -> list[Listed]:
+    if tasks == [lister.FIRST_TASK] and agent.index() == 0 and not data.scheme:
+        manifest.require_finished(Path(data.url))
+    return _run_here(data, folder, tasks[agent.index() :: node_count], agent.progress)
 
 
-def require_files(files: int, ranks: int) -> None:
-    if files < ranks:
-        raise SetupError(
-            f"the dataset has fewer files ({files}) than there are ranks ({ranks}), and each rank reads "
-            "files of its own. Use fewer ranks, or more files: `stoker data make --replicate`"
-        )
+def list_on_nodes(nodes: Nodes, data: Place, folder: Path, timeout_s: float) -> Catalog:
+    """Lists the dataset, and writes its catalog in `folder`. In a dry run the catalog is empty."""
+    if nodes.dry_run:
+        return Catalog(folder=folder, format=NAMES[0])
+    folder.mkdir()
+    every = Every()
+    found: list[Sorted] = []
 
+    def report(earlier: int, files: float) -> None:
+        if every.due():
+            say(f"listed {earlier + files:,.0f} files")
 
-def shard(listing: Listing, ranks: int) -> list[Sequence[ListedFile]]:
-    """Evens out the samples: by bytes where a file holds many, and by count where it holds one."""
-    largest_first = sorted(listing.files, key=lambda entry: -entry.size)
-    if listing.format != "tfrecord":
-        return [largest_first[rank::ranks] for rank in range(ranks)]
-    shards: list[list[ListedFile]] = [[] for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks)]
-    for entry in largest_first:
-        load, rank = loads[0]
-        shards[rank].append(entry)
-        heapq.heapreplace(loads, (load + entry.size, rank))
-    return list(shards)
+    def run(tasks: list[str]) -> list[Listed]:
+        listers = nodes.within(max(timeout_s, 30), partial(report, sum(each.seen for each in found)))
+        by_node = listers.call(_list_files, data, folder, tasks, len(nodes.chosen))
+        return [listed for results in by_node.values() for listed in results]
+
+    for each in _walk(run):
+        found.append(each)
+    return choose_dataset(found, folder, data.url)

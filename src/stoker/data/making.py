@@ -2,15 +2,15 @@
 
 import random
 import zlib
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
-from stoker.data import samples
-from stoker.data.formats import tfrecord
-from stoker.data.listing import Listing, class_of, classes
+from stoker.data.catalog import Catalog, class_of
+from stoker.data.formats import format_named
 from stoker.data.manifest import Recipe
 from stoker.data.meter import Meter
 from stoker.data.source import URL_READ_BYTES, ListedFile, Place, connect
@@ -21,55 +21,58 @@ class MakePlan(Frozen):
     ranks: int
     folder: Path
     recipe: Recipe
-    origin: Place | None = None
-    listing_file: Path | None = None  # of the origin
+    origin: Place | None = None  # what is packed or replicated
+    originals: Catalog | None = None  # its files, sorted by name
+    classes: list[str] = []
+
+
+def _sample_size(recipe: Recipe, rng: np.random.Generator) -> int:
+    """Draws a size that is cut off evenly on both sides, so that the mean holds."""
+    limit = 0.95 * recipe.sample_bytes
+    return max(
+        1,
+        round(recipe.sample_bytes + float(np.clip(rng.normal(0, recipe.sample_bytes_stdev), -limit, limit))),
+    )
 
 
 class Maker:
     def __init__(self, plan: MakePlan) -> None:
-        self._recipe = plan.recipe
-        self._originals: Sequence[ListedFile] = []
-        if plan.origin and plan.listing_file:
-            self._meter = Meter(connect(plan.origin), URL_READ_BYTES)
-            originals = Listing.load(plan.listing_file).files
-            self._labels = {name: label for label, name in enumerate(classes(originals))}
-            random.Random(plan.recipe.seed).shuffle(originals)  # or a shard would hold one class
-            self._originals = originals
+        self._recipe, self._format = plan.recipe, format_named(plan.recipe.format)
+        self._labels = {name: label for label, name in enumerate(plan.classes)}
+        if plan.origin and plan.originals:
+            self._meter, self._originals = Meter(connect(plan.origin), URL_READ_BYTES), plan.originals
+            self._order = array("i", range(plan.originals.files))
+            random.Random(plan.recipe.seed).shuffle(self._order)  # or a shard would hold one class
 
     def name(self, number: int) -> str:
-        recipe = self._recipe
-        if recipe.action == "replicate":
-            copy, original = divmod(number, len(self._originals))
-            folder, slash, base = self._originals[original].name.rpartition("/")
-            return f"{folder}{slash}copy{copy + 1}-{base}"
-        if recipe.format == "jpeg":
-            return f"class{number % recipe.classes:04}/{number:08}.JPEG"
-        suffix = "npz" if recipe.format == "npz" else "tfrecord.gz" if recipe.gzip else "tfrecord"
-        return f"train-{number:05}-of-{recipe.files:05}.{suffix}"
+        if self._recipe.action != "replicate":
+            return self._format.file_name(self._recipe, number) + (".gz" if self._recipe.gzip else "")
+        copy, original = divmod(number, len(self._order))
+        folder, slash, base = self._originals[self._order[original]].name.rpartition("/")
+        return f"{folder}{slash}copy{copy + 1}-{base}"
 
     def content(self, number: int) -> Iterator[memoryview]:
         recipe = self._recipe
         if recipe.action == "replicate":
-            return self._read(self._originals[number % len(self._originals)])
+            return self._read(self._originals[self._order[number % len(self._order)]])
         if recipe.action == "pack":
-            payloads = (
-                samples.image_record(
-                    b"".join(map(bytes, self._read(entry))), self._labels[class_of(entry.name)]
-                )
-                for entry in self._originals[number :: recipe.files]
-            )
+            samples = (self._labelled(self._originals[each]) for each in self._order[number :: recipe.files])
         else:
             rng = np.random.default_rng([recipe.seed, number])
-            payloads = (samples.sample(recipe, rng) for _ in range(recipe.samples_per_file))
-        pieces = map(tfrecord.frame, payloads) if recipe.format == "tfrecord" else payloads
+            sizes = (_sample_size(recipe, rng) for _ in range(recipe.samples_per_file))
+            samples = (self._format.make_sample(recipe, size, rng) for size in sizes)
+        pieces = self._format.file_content(samples)
         return map(memoryview, _gzipped(pieces) if recipe.gzip else pieces)
 
-    def _read(self, entry: ListedFile) -> Iterator[memoryview]:
-        with closing(self._meter.open(entry.name)) as file:
-            yield from self._meter.chunks(file, 0, entry.size)
+    def _labelled(self, image: ListedFile) -> bytes:
+        return self._format.pack(b"".join(map(bytes, self._read(image))), self._labels[class_of(image.name)])
+
+    def _read(self, listed: ListedFile) -> Iterator[memoryview]:
+        with closing(self._meter.open(listed.name)) as file:
+            yield from self._meter.chunks(file, 0, listed.size)
 
 
-def _gzipped(pieces: Iterator[bytes]) -> Iterator[bytes]:
+def _gzipped(pieces: Iterable[bytes]) -> Iterator[bytes]:
     stream = zlib.compressobj(1, wbits=31)
     yield from map(stream.compress, pieces)
     yield stream.flush()

@@ -1,13 +1,13 @@
 """One thread's way to the storage: every open and read is counted and timed."""
 
+import builtins
 import mmap
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter_ns
 
-from stoker.data.formats.tfrecord import Corrupt
-from stoker.data.source import File, Source
+from stoker.data.source import Corrupt, File, Source
 from stoker.data.sources.posix import ALIGNMENT
 
 
@@ -44,7 +44,7 @@ class Meter:
         self.waiting_since_ns = 0
 
     def chunks(self, file: File, offset: int, end: int) -> Iterator[memoryview]:
-        """Each chunk lasts until the next is asked for. Nothing past `end` is read."""
+        """Yields the range in chunks. Each lasts until the next is asked for. Nothing past `end` is read."""
         ahead = self._read_ahead(self._pool, file, offset, end) if self._pool else None
         while offset < end:
             if self.stopped:
@@ -64,6 +64,10 @@ class Meter:
             self.read_latency[elapsed_ns.bit_length()] += 1
             offset += size
             yield chunk
+
+    def read(self, file: File, offset: int, end: int, keep: bool = True) -> builtins.bytes:
+        """Reads the whole range, and returns it or, without `keep`, b""."""
+        return b"".join([bytes(chunk) for chunk in self.chunks(file, offset, end) if keep])
 
     def _read_ahead(
         self, pool: ThreadPoolExecutor, file: File, offset: int, end: int

@@ -1,4 +1,4 @@
-"""Where files are: the interface that the reader and staging use, whatever is behind it."""
+"""Where files are: the interface that the loaders and staging use, whatever is behind it."""
 
 import importlib
 import os
@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from types import ModuleType
 from typing import NamedTuple, Protocol, cast
 
-from stoker.errors import SetupError
+from stoker.errors import SetupError, StokerError
 from stoker.schema import Frozen, choices
 
 # The module for each URL scheme. It has `connect(place, direct) -> Source`, and is imported only when used.
@@ -23,9 +23,25 @@ FILE_READ_BYTES = 256 << 10  # as TensorFlow's TFRecordDataset reads
 URL_READ_BYTES = 8 << 20
 
 
+class Corrupt(StokerError):
+    """A file is damaged or cut short. The caller adds the file's name."""
+
+
+class Extent(NamedTuple):
+    """The unit of work: a range of a file's bytes that holds whole samples."""
+
+    name: str
+    start: int
+    end: int
+
+
 class ListedFile(NamedTuple):
     name: str  # relative to the source, with forward slashes
     size: int
+
+    @property
+    def whole(self) -> Extent:
+        return Extent(self.name, 0, self.size)
 
 
 class Place(Frozen):
@@ -45,11 +61,11 @@ class Place(Frozen):
 
     @property
     def path(self) -> str:
-        """Below the authority, with no slash at either end. Nothing in it is percent-encoded."""
+        """The part after the authority, with no slash at either end. Nothing in it is percent-encoded."""
         return self.url.removeprefix(f"{self.scheme}://{self.authority}").strip("/")
 
     def below(self, other: "Place") -> str | None:
-        """The way here from `other`, by name alone."""
+        """Returns the relative path from `other` to this place, if this lies in it. Only the names are compared."""
         same = (self.scheme, self.authority) == (other.scheme, other.authority)
         here, there = PurePosixPath("/", self.path), PurePosixPath("/", other.path)
         return str(here.relative_to(there)) if same and here.is_relative_to(there) else None
@@ -61,7 +77,7 @@ class Place(Frozen):
 
 class File(Protocol):
     def read(self, offset: int, size: int, scratch: memoryview) -> memoryview:
-        """At most `size` bytes. The result may lie in `scratch`, and then lasts until that is used again."""
+        """Returns at most `size` bytes. The result may lie in `scratch`, and then lasts until that is used again."""
 
     def close(self) -> None: ...
 
@@ -73,7 +89,7 @@ class Source(Protocol):
     reads_ahead: int  # reads of one file to keep in flight at once; 0 where the kernel reads ahead
 
     def list(self) -> Iterator[ListedFile]:
-        """Every file below the place, in any order."""
+        """Yields every file below the place, in any order."""
 
     def open(self, name: str, random: bool = False) -> File: ...
 
@@ -93,7 +109,7 @@ class Remote(Source, Protocol):
         """Deletes everything below the place, and calls `tick` as it makes progress."""
 
     def facts(self) -> tuple[dict[str, str], dict[str, str]]:
-        """A record's details and counters."""
+        """Returns a record's details and counters."""
 
 
 class Repeatable:
@@ -107,7 +123,7 @@ class Repeatable:
 
 
 def place_of(text: str) -> Place:
-    """From what a user typed."""
+    """Parses a path or a URL as a user typed it."""
     place = Place(url=text)
     if place.scheme in ("", "file"):
         return Place(url=os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))

@@ -1,7 +1,7 @@
 """Copying a dataset onto the storage under test, from all nodes at once."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from stoker.cluster import agent, host
 from stoker.cluster.nodes import Nodes
 from stoker.data import watchdog
 from stoker.data.copier import Copier
-from stoker.data.listing import Listing, shard
+from stoker.data.dealing import Deal, cut_between_files
 from stoker.data.meter import Meter
 from stoker.data.source import ListedFile, Place, connect
 from stoker.errors import StokerError
@@ -27,10 +27,10 @@ FLUSH_S = 600  # a node says nothing while it flushes
 
 
 class StagingSource(Frozen):
-    """A dataset that has been listed."""
+    """A dataset that has been listed and dealt."""
 
     origin: Place
-    listing_file: Path
+    deal_file: Path
     bytes: int
     timeout_s: float  # for which one file may make no progress
 
@@ -51,19 +51,17 @@ class _Overtaken(Exception):
 _copiers: dict[str, Copier] = {}  # in a node's agent, by target
 
 
-def _share(listing_file: Path, layout: Layout, tasks: list[int]) -> Sequence[ListedFile]:
-    """What this node copies."""
-    listing, node = Listing.load(listing_file), agent.index()
+def _share(source: StagingSource, layout: Layout, tasks: list[int]) -> Callable[[], Iterator[ListedFile]]:
+    """Returns a function that yields the files which this node copies."""
+    deal, node = Deal.load(source.deal_file), agent.index()
     if layout == "copy":
-        return listing.files
-    if layout == "spread":
-        return shard(listing, len(tasks))[node]
-    first_rank = sum(tasks[:node])
-    return [
-        entry
-        for files in shard(listing, sum(tasks))[first_rank : first_rank + tasks[node]]
-        for entry in files
-    ]
+        ranges = [(0, deal.catalog.files)]
+    elif layout == "spread":
+        starts, _ = cut_between_files(deal.catalog, len(tasks))
+        ranges = [(starts[node], starts[node + 1])]
+    else:
+        ranges = deal.file_ranges(sum(tasks[:node]), sum(tasks[: node + 1]))
+    return lambda: (file for start, stop in ranges for file in deal.catalog.read(start, stop))
 
 
 @contextmanager
@@ -72,14 +70,14 @@ def _all_or_none(source: StagingSource) -> Iterator[None]:
         with suppress(_Overtaken):
             yield
     except (StokerError, OSError):
-        source.listing_file.with_suffix(".failed").touch()
+        source.deal_file.with_suffix(".failed").touch()
         raise
 
 
 def _ticker(source: StagingSource) -> Callable[[int], None]:
     def tick(done_bytes: int) -> None:
         agent.progress(done_bytes)
-        if source.listing_file.with_suffix(".failed").exists():
+        if source.deal_file.with_suffix(".failed").exists():
             raise _Overtaken
 
     return tick
@@ -94,8 +92,8 @@ def _prepare(
     verify: Verify,
     resume: bool,
 ) -> tuple[int, int, int]:
-    """The files that are kept, and the files and bytes to copy."""
-    files, writer = _share(source.listing_file, layout, tasks), f".{tag}-{agent.index()}"
+    """Returns the number of files that are kept, and the files and bytes to copy."""
+    files, writer = _share(source, layout, tasks), f".{tag}-{agent.index()}"
     copier = Copier(
         source.origin, target, files, writer, verify == "checksum", source.timeout_s, _ticker(source)
     )
@@ -103,11 +101,11 @@ def _prepare(
     if resume:
         with _all_or_none(source):
             copier.resume()
-    return len(files) - len(copier.missing), len(copier.missing), sum(size for _, size in copier.missing)
+    return copier.kept_files, copier.missing_files, copier.missing_bytes
 
 
 def _require_space(url: str) -> None:
-    host.require_space(url, sum(size for _, size in _copiers[url].missing))
+    host.require_space(url, _copiers[url].missing_bytes)
 
 
 def _copy(source: StagingSource, url: str) -> None:
@@ -171,12 +169,11 @@ def stage(nodes: Nodes, source: StagingSource, target: Place, method: Method) ->
 
 
 def _preload(source: StagingSource, data: Place, tasks: list[int]) -> None:
-    def read(meter: Meter, entry: ListedFile) -> None:
+    def read(meter: Meter, _position: int, entry: ListedFile) -> None:
         with closing(meter.open(entry.name)) as file:
-            for _ in meter.chunks(file, 0, entry.size):
-                pass
+            meter.read(file, 0, entry.size, keep=False)
 
-    files = _share(source.listing_file, "shard", tasks)
+    files = _share(source, "shard", tasks)()
     with _all_or_none(source):
         watchdog.each_file(
             connect(data), files, read, "preloading {}".format, source.timeout_s, _ticker(source)
@@ -184,5 +181,5 @@ def _preload(source: StagingSource, data: Place, tasks: list[int]) -> None:
 
 
 def preload(nodes: Nodes, source: StagingSource, data: Place) -> None:
-    """Each node reads the files of its own ranks, which fills a cache on it."""
+    """Has each node read the files of its own ranks, which fills a cache on it."""
     _reporting(nodes, source, "preloaded", source.bytes).call(_preload, source, data, nodes.allocation.tasks)

@@ -2,14 +2,13 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from functools import partial
 from typing import TypeVar
 
-from stoker.data.formats.tfrecord import Corrupt
 from stoker.data.meter import Meter, Stopped
-from stoker.data.source import URL_READ_BYTES, ListedFile, Source
+from stoker.data.source import URL_READ_BYTES, Corrupt, ListedFile, Source
 from stoker.errors import StokerError
 
 T = TypeVar("T")
@@ -21,7 +20,7 @@ STOP_GRACE_S = 1.5
 
 
 def started(work: Callable[[], T]) -> "Future[T]":
-    """Unlike a pool's threads, these cannot keep the process from exiting."""
+    """Starts the work in a thread which, unlike a pool's, cannot keep the process from exiting."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -43,23 +42,30 @@ def within(timeout_s: float, doing: str, work: Callable[[], T]) -> T:
 
 def each_file(
     source: Source,
-    files: Sequence[ListedFile],
-    work: Callable[[Meter, ListedFile], object],
+    files: Iterable[ListedFile],
+    work: Callable[[Meter, int, ListedFile], object],
     doing: Callable[[str], str],
     timeout_s: float,
     tick: Callable[[int], None],
 ) -> None:
-    """`work` reads a file through the meter. `doing` words that for errors, and `tick` gets the bytes read."""
+    """Calls `work` with a meter to read through, each file's position, and the file.
+
+    `doing` describes that work for an error message, and `tick` is given the bytes read so far.
+    """
     meters = [Meter(source, URL_READ_BYTES if source.reads_ahead else FILE_BYTES) for _ in range(THREADS)]
-    queue = iter(files)  # next() on it is atomic
+    remaining, taking = enumerate(files), threading.Lock()
+
+    def take() -> tuple[int, ListedFile] | None:
+        with taking:
+            return next(remaining, None)
 
     def run(meter: Meter) -> None:
-        for entry in queue:
+        for position, entry in iter(take, None):
             if meter.stopped:
                 raise Stopped
             meter.name = entry.name
             try:
-                work(meter, entry)
+                work(meter, position, entry)
             except (OSError, Corrupt) as error:
                 reason = getattr(error, "strerror", None) or error
                 raise StokerError(f"{doing(entry.name)} failed: {reason}") from None

@@ -13,12 +13,13 @@ from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from stoker.cluster import signals
 from stoker.cluster.allocation import Allocation
 from stoker.data import watchdog
 from stoker.errors import Cancelled, SetupError, StokerError
+from stoker.job.record_changes import RecordChanges
 from stoker.job.record_file import RecordFile
 from stoker.log import never_silent, say
 from stoker.record import FILE_NAME, UNFINISHED, Record
@@ -27,13 +28,12 @@ from stoker.site import Site, expand
 WORK_REMOVAL_S = 20
 OWN_FILES = (FILE_NAME, "report.html", "ranks.log", "darshan")
 
-moved_records: dict[
-    Path, Path
-] = {}  # for a run whose own folder could not take its record, the folder that did
+# For a run whose own folder could not take its record, the folder that did.
+moved_records: dict[Path, Path] = {}
 
 
 def run_folder(site: Site, out: str | Path | None, label: str) -> Path:
-    """`out`, or a new name in the site's results folder. Nothing is made yet."""
+    """Returns `out`, or a new name in the site's results folder. Nothing is made yet."""
     unique = os.environ.get("SLURM_JOB_ID", "local") + "-" + secrets.token_hex(2)
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{label.replace('/', '_')}-{unique}"
     folder = Path(out or Path(expand(site.results), name)).absolute()
@@ -43,7 +43,7 @@ def run_folder(site: Site, out: str | Path | None, label: str) -> Path:
 
 
 class Journal:
-    """In a dry run it writes and says nothing."""
+    """Holds the record, and saves each change to it. In a dry run it writes and says nothing."""
 
     def __init__(self, folder: Path, work: Path, record: Record, file: RecordFile | None) -> None:
         self.folder = folder
@@ -51,7 +51,7 @@ class Journal:
         self.record = record
         self._file = file
 
-    def update(self, **fields: Any) -> None:
+    def update(self, **fields: Unpack[RecordChanges]) -> None:
         self.record = self.record.with_changes(**fields)
         if not self._file:
             return
@@ -64,14 +64,15 @@ class Journal:
                 f"the results could not be written as usual ({self._file.trouble}), so logs may be cut short"
             )
 
-    def fail(self, error: BaseException, **fields: Any) -> None:
+    def fail(self, error: BaseException, /, **fields: Unpack[RecordChanges]) -> None:
         """Writes the error to the record, with what was left behind."""
         text = "\n".join([str(error) or repr(error), *getattr(error, "__notes__", [])])
         for left in self.record.left:
             if left.reason and left.command not in text:
                 text += f"\n{left.describe()}"
-        status = "cancelled" if isinstance(error, Cancelled) else "failed"
-        self.update(status=status, error=text.encode(errors="replace").decode(), **fields)
+        fields["status"] = "cancelled" if isinstance(error, Cancelled) else "failed"
+        fields["error"] = text.encode(errors="replace").decode()
+        self.update(**fields)
 
     def note(self, text: str) -> None:
         if text not in self.record.notes:
@@ -80,7 +81,7 @@ class Journal:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        """Stages of the same name add up."""
+        """Times a stage of the job. Stages of the same name add up."""
         if self._file and name not in self.record.stages:
             say(name)
         start = time.monotonic()
@@ -96,9 +97,12 @@ class Journal:
 
 @contextmanager
 def open_journal(
-    folder: Path, site: Site, allocation: Allocation, dry_run: bool = False, **fields: Any
+    folder: Path, site: Site, allocation: Allocation, dry_run: bool = False, **fields: Unpack[RecordChanges]
 ) -> Iterator[Journal]:
-    """`fields` are the record's. Inside, signals raise Cancelled from the next wait."""
+    """Begins a record with these fields, and ends it however the block ends.
+
+    Inside, signals raise Cancelled from the next wait.
+    """
     record = Record(
         status="failed",
         error=UNFINISHED,
@@ -114,8 +118,7 @@ def open_journal(
             "python": platform.python_version(),
             "kernel": platform.release(),
         },
-        **fields,
-    )
+    ).with_changes(**fields)
     os.environ.update(site.environment)
     if dry_run:
         yield Journal(folder, folder / ".work", record, None)

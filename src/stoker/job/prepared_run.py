@@ -16,6 +16,7 @@ from stoker.cluster.launch import Launch
 from stoker.cluster.nodes import Nodes
 from stoker.cluster.supervisor import Errand, Supervisor
 from stoker.data.cache import Caches
+from stoker.data.dealing import Deal, Dealer
 from stoker.data.source import Place
 from stoker.errors import Cancelled, StokerError
 from stoker.job.journal import Journal
@@ -34,8 +35,6 @@ _launches = itertools.count()
 
 @dataclass(frozen=True)
 class PreparedRun:
-    """`dataclasses.replace` gives one with other settings, ranks or files."""
-
     site: Site
     workload: Workload
     settings: Settings
@@ -44,15 +43,26 @@ class PreparedRun:
     allocation: Allocation
     data: Place
     dataset: Dataset
-    listing_file: Path
+    dealer: Dealer
+    deal: Deal
+    sample_bytes: float | None  # None if the files could not be looked into
     caches: Caches
     writes: Place | None = None
     device: DeviceChoice = "auto"
     counters: EpochCounters | None = None
     rank_environment: dict[str, str] = field(default_factory=dict)
 
+    def after_reading(self) -> "PreparedRun":
+        """Returns this run as it stands once the data has been read, when a cache on the nodes holds it."""
+        return replace(self, caches=self.caches.with_changes(preloaded=self.caches.on_nodes))
+
+    def dealt_as(self, deal: Deal) -> "PreparedRun":
+        """Returns this run with a deal, whose index may have filled a cache on the nodes."""
+        run = replace(self, deal=deal)
+        return run.after_reading() if deal.indexed and self.dealer.fills_cache else run
+
     def measure(self) -> Measurement:
-        """The journal keeps the finished epochs even if the ranks then fail."""
+        """Runs the epochs. The journal keeps the finished epochs even if the ranks then fail."""
 
         def keep(result: str) -> None:
             measurement = Measurement.model_validate_json(result)
@@ -80,7 +90,7 @@ class PreparedRun:
         environment = darshan.environment(library, folder, live_folder)
         if not self.nodes.dry_run:
             folder.mkdir()
-            files_per_rank = 2 * -(-self.dataset.files // self.allocation.ranks)  # shards can be uneven
+            files_per_rank = self.deal.most_files_of_a_rank
             config = darshan.config(self.data.url, files_per_rank, self.site.darshan.dxt)
             Path(environment["DARSHAN_CONFIG_PATH"]).write_text(config)
         try:
@@ -91,10 +101,10 @@ class PreparedRun:
             journal.update(darshan=DarshanFacts(logs=logs, note=None if logs else "Darshan wrote no log"))
 
     def experiments(self, measured: Measurement) -> list[Experiment]:
-        """They only explain a run, so the run stands if they fail."""
-        changes = {"step_s": measured.step_s} if self.settings.mode == "train" else {}
+        """Runs the follow-up experiments. They only explain a run, so the run stands if they fail."""
+        step_s = measured.step_s if self.settings.mode == "train" else self.settings.step_s
         plan = self._plan().with_changes(
-            settings=self.settings.with_changes(**changes), sample_bytes=self._sample_bytes(measured)
+            settings=self.settings.with_changes(step_s=step_s), sample_bytes=self._sample_bytes(measured)
         )
         try:
             result = self._launch("experiments", plan, EXPERIMENTS_SILENCE_S)
@@ -129,7 +139,7 @@ class PreparedRun:
         return sum(epoch.bytes for epoch in whole) / sum(epoch.samples for epoch in whole)
 
     def _plan(self) -> RankPlan:
-        work = self.journal.work
+        work, number = self.journal.work, next(_launches)
         return RankPlan(
             ranks=self.allocation.ranks,
             settings=self.settings,
@@ -141,8 +151,8 @@ class PreparedRun:
             device=self.device,
             count_epochs=bool(self.counters),
             writes=self.writes,
-            listing_file=self.listing_file,
-            result_file=work / f"result-{next(_launches)}.json",
+            deal_file=work / f"deal-{number}.json",
+            result_file=work / f"result-{number}.json",
             stop_file=work / "stop",
             launched_at=time.time(),
         )
@@ -179,6 +189,7 @@ class PreparedRun:
             self.nodes.first.show(launch.command())
             if self.nodes.dry_run:
                 return ""
+            self.deal.save(plan.deal_file)
             plan_file.write_text(plan.model_dump_json())
             stop_file = plan.stop_file if task == "measure" else None
             ranks = Supervisor(

@@ -15,7 +15,7 @@ WRITE_S = 60
 
 
 class RecordFile:
-    """It first uses room that it reserved at the start, and then a new folder on another disk."""
+    """If the disk is full, it first uses room that it reserved at the start, and then a new folder on another disk."""
 
     def __init__(self, folder: Path, work: Path, record: Record) -> None:
         self.folder = folder  # that holds the newest record
@@ -40,7 +40,7 @@ class RecordFile:
             self._write_into_reserve(record.model_dump_json().encode(errors="backslashreplace"))
 
     def _write_into_reserve(self, content: bytes) -> None:
-        """The reserve becomes the record, and is padded with spaces so that it keeps its room for the next."""
+        """Turns the reserve into the record, padded with spaces so that it keeps its room for the next."""
         target = self.folder / FILE_NAME
         with (self._reserve if self._reserve.exists() else target).open("r+b") as file:
             if (room := os.fstat(file.fileno()).st_size) < len(content):

@@ -1,43 +1,55 @@
-"""A run, checked as far as it can be before anything starts."""
+"""A run, checked as far as it can be before anything starts. Its flags are settled here, and never read again."""
 
 from dataclasses import dataclass
 
 from stoker.cluster import allocation, darshan, slurm
 from stoker.cluster.allocation import Allocation
 from stoker.cluster.launch import check_launcher
+from stoker.data.formats import format_named
 from stoker.data.source import FILE_READ_BYTES, URL_READ_BYTES, Place
 from stoker.errors import SetupError
 from stoker.job.options import Options
 from stoker.job.settings import settings_for
 from stoker.ranks.plan import DeviceChoice
-from stoker.record import Settings
+from stoker.record import Dataset, Settings
 from stoker.site import Site
 from stoker.storage import find_data, load_checked_site, storage_named
 from stoker.storage.base import Storage
 from stoker.storage.in_place import InPlace
 from stoker.workload import Workload, load_workload
 
+MAX_BUFFERED_SHARE = 0.02  # of a rank's samples: a full shuffle buffer is prefetch that the clock never saw
+
 
 @dataclass(frozen=True)
 class RunRequest:
-    options: Options
     site: Site
     workload: Workload
     settings: Settings
     allocation: Allocation
     storage: Storage
+    storage_name: str | None  # None for data that is read in place
     data: Place
     device: DeviceChoice
+    experiments: bool
+    # These two defaults depend on the data, which has not been seen yet.
+    default_read_size: bool
+    default_shuffle_buffer: bool
 
     @property
     def label(self) -> str:
-        return "-".join(filter(None, [self.workload.name, self.options.storage]))
+        return "-".join(filter(None, [self.workload.name, self.storage_name]))
 
-    def settings_at(self, data: Place) -> Settings:
-        """The default read size depends on where the data ends up."""
-        return settings_for(
-            self.options, self.site, self.workload, URL_READ_BYTES if data.scheme else FILE_READ_BYTES
-        )
+    def settings_fitted_to(self, dataset: Dataset, read_from: Place) -> Settings:
+        settings = self.settings
+        if self.default_read_size and read_from.scheme:
+            settings = settings.with_changes(read_bytes=URL_READ_BYTES)
+        if self.default_shuffle_buffer:
+            samples_a_rank = dataset.bytes / self.workload.sample_bytes / self.allocation.ranks
+            needed = settings.shuffle == "files" and format_named(dataset.format).holds_many_samples
+            most = int(samples_a_rank * MAX_BUFFERED_SHARE) if needed else 0
+            settings = settings.with_changes(shuffle_buffer=min(settings.shuffle_buffer, most))
+        return settings
 
 
 def check_request(options: Options) -> RunRequest:
@@ -65,7 +77,17 @@ def check_request(options: Options) -> RunRequest:
             "is read through servers, which it cannot limit"
         )
     return RunRequest(
-        options, site, workload, settings, granted, storage, data, _device(options, site, granted)
+        site=site,
+        workload=workload,
+        settings=settings,
+        allocation=granted,
+        storage=storage,
+        storage_name=options.storage,
+        data=data,
+        device=_device(options, site, granted),
+        experiments=options.experiments,
+        default_read_size=options.read_size is None,
+        default_shuffle_buffer=options.shuffle_buffer is None,
     )
 
 

@@ -12,7 +12,7 @@ DEFAULT_GPU = "h100"
 
 
 def _trained_step(path: str, workload: Workload) -> tuple[float, str | None]:
-    """Seconds a sample, and the device."""
+    """Returns the seconds for a sample in a training run, and the device that it ran on."""
     record = load_record(Path(path))
     settings, measured = record.settings, record.measurement
     if not settings or settings.mode != "train" or measured.too_short or not measured.step_s:
@@ -25,7 +25,7 @@ def _trained_step(path: str, workload: Workload) -> tuple[float, str | None]:
 def _step(
     options: Options, site: Site, workload: Workload, batch: int
 ) -> tuple[float | None, str | None, str | None]:
-    """The step time, where it comes from, and the GPU that it stands for."""
+    """Returns the step time, where it comes from, and the GPU that it stands for."""
     if options.mode == "train":
         if not workload.model:
             raise SetupError(f"workload {workload.name} names no model, so it runs only with --mode emulate")

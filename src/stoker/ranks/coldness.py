@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from stoker.cluster import host
 from stoker.data import cache, watchdog
-from stoker.data.source import ListedFile, Place
+from stoker.data.source import Extent, Place
 from stoker.data.sources import posix
 from stoker.measurement import CacheState
 from stoker.ranks import counters
@@ -21,9 +21,9 @@ EVICT_AT_ONCE = 200
 
 
 class Coldness:
-    def __init__(self, world: World, plan: RankPlan, data: Place, files: Sequence[ListedFile]) -> None:
+    def __init__(self, world: World, plan: RankPlan, data: Place, extents: Sequence[Extent]) -> None:
         self._world, self._plan, self._data = world, plan, data
-        self._files = [] if data.scheme else files
+        self._extents = [] if data.scheme else extents
         self._file_system = None if data.scheme else host.mount_of(data.url).type
         self._server_disk = counters.disk_of(plan.caches.server_folder)
         self.node_counters = counters.NodeCounters(self._server_disk or counters.disk_of(data.url))
@@ -34,7 +34,7 @@ class Coldness:
         self._fresh = plan.caches.on_nodes and not plan.caches.preloaded
 
     def _watched(self, look: Callable[[A], R], at: A) -> R:
-        """The storage can hang between epochs too."""
+        """Calls `look` with a time limit, since the storage can hang between epochs too."""
         doing = f"looking at the files of {self._data.url}"
         return watchdog.within(self._plan.settings.read_timeout_s, doing, partial(look, at))
 
@@ -47,9 +47,9 @@ class Coldness:
             ):
                 posix.flush(folder)
         world.barrier()
-        for start in range(0, 0 if self._fresh else len(self._files), EVICT_AT_ONCE):
-            some = self._files[start : start + EVICT_AT_ONCE]
-            self._watched(cache.evict, [f"{self._data.url}/{entry.name}" for entry in some])
+        for start in range(0, 0 if self._fresh else len(self._extents), EVICT_AT_ONCE):
+            some = self._extents[start : start + EVICT_AT_ONCE]
+            self._watched(cache.evict, {f"{self._data.url}/{extent.name}" for extent in some})
             world.tick()
         world.barrier()
         if world.local_rank == 0:
@@ -63,9 +63,9 @@ class Coldness:
     def start(self) -> None:
         self._world.barrier()
         if self._file_system in cache.SAFE_TO_LOOK_AT:
-            sample = self._files[:: max(1, len(self._files) // 16)]
+            sample = self._extents[:: max(1, len(self._extents) // 16)]
             self._resident = self._watched(
-                cache.resident_share, [(f"{self._data.url}/{name}", size) for name, size in sample]
+                cache.resident_share, [each._replace(name=f"{self._data.url}/{each.name}") for each in sample]
             )
         self._device_bytes = counters.device_bytes()
         if self._world.local_rank == 0:

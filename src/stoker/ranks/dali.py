@@ -1,4 +1,4 @@
-"""DALI after the reader: it decodes, crops, resizes and flips, as the tf.data pipeline does."""
+"""DALI after the loader: it decodes, crops, resizes and flips, as the tf.data pipeline does."""
 
 import os
 from collections.abc import Generator, Iterator
@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from nvidia.dali import Pipeline, fn, types
 
-from stoker.data import example
-from stoker.data.loaders.tensorflow import Sample
+from stoker.data.formats.base import FileFormat
+from stoker.data.loaders.base import Sample
 from stoker.errors import SetupError, StokerError
 from stoker.record import Settings
-from stoker.workload import Format
 
 GPU_THREADS = 4
 
@@ -21,9 +20,9 @@ def _cause(error: RuntimeError) -> str:
 
 
 class Dali:
-    def __init__(self, settings: Settings, file_format: Format, gpu: int | None) -> None:
-        if file_format == "npz":
-            raise SetupError("DALI decodes JPEGs, and this dataset is of npz files")
+    def __init__(self, settings: Settings, file_format: FileFormat, gpu: int | None) -> None:
+        if file_format.encoding == "other":
+            raise SetupError(f"DALI decodes JPEGs, and this dataset is of {file_format.title} files")
         self._format = file_format
         self._batches: Iterator[list[Sample]] = iter([])
         threads = len(os.sched_getaffinity(0)) if gpu is None else GPU_THREADS
@@ -43,7 +42,7 @@ class Dali:
 
     def _encoded(self, name: str, content: bytes) -> Any:
         try:
-            image = example.bytes_feature(content, example.IMAGE) if self._format == "tfrecord" else content
+            image = self._format.image(content)
         except ValueError as error:
             raise StokerError(f"cannot decode an image in {name}: {error}") from None
         return np.frombuffer(image, np.uint8)

@@ -1,15 +1,15 @@
-"""`stoker probe decode`, as one rank lives it: the training loop with no model in it."""
+"""A rank's part in `stoker probe decode`: the training loop with no model in it."""
 
 import itertools
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from mpi4py import MPI
 
 from stoker.cluster.nvidia import count_gpus
-from stoker.data.loaders.tensorflow import Reader, Sample
+from stoker.data.loaders import loader_named
+from stoker.data.loaders.base import Sample
 from stoker.data.source import connect
 from stoker.errors import SetupError, StokerError
 from stoker.probe_result import DecodePoint
@@ -17,31 +17,28 @@ from stoker.ranks.coldness import Coldness
 from stoker.ranks.decode_plan import DecodePlan
 from stoker.ranks.gpus import gpu_of_rank
 from stoker.ranks.loop import Tally, run_epoch
-from stoker.ranks.shards import Shard, my_shard
+from stoker.ranks.share import Share, my_share
+from stoker.ranks.steps.base import Inputs, Step
 from stoker.ranks.world import World
 
-Feed = Callable[[Iterator[list[Sample]]], Generator[tuple[int, Any], None, None]]
+Feed = Callable[[Iterator[list[Sample]]], Inputs]
 
 
 @dataclass
-class _NoModel:
+class _NoModel(Step):
     pipeline: Feed
-    busy_until: float = 0
 
-    def feed(self, batches: Iterator[list[Sample]]) -> Generator[tuple[int, Any], None, None]:
+    def feed(self, batches: Iterator[list[Sample]]) -> Inputs:
         return self.pipeline(batches)
 
-    def run(self, batch: Any, samples: int, all_samples: int) -> tuple[float, float]:
-        return 0, 0
 
-
-def _pipeline(world: World, plan: DecodePlan, shard: Shard) -> Feed:
+def _pipeline(world: World, plan: DecodePlan, share: Share) -> Feed:
     try:
         if plan.pipeline == "tf.data":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or every rank would take memory on every GPU
             from stoker.ranks.pipeline import Pipeline
 
-            return Pipeline(plan.workload, plan.settings, shard.format, shard.classes).feed
+            return Pipeline(plan.workload, plan.settings, share.format, share.classes(world)).feed
         from stoker.ranks.dali import Dali
     except ImportError as error:
         raise SetupError(f"cannot load {plan.pipeline}: {error}") from None
@@ -50,18 +47,20 @@ def _pipeline(world: World, plan: DecodePlan, shard: Shard) -> Feed:
         gpu = gpu_of_rank(world, count_gpus(), "gpu" if plan.device == "gpu" else "auto")
         if gpu is None:
             raise SetupError("dali-gpu needs a GPU for each rank: submit with --gres=gpu:N")
-    return Dali(plan.settings, shard.format, gpu).feed
+    return Dali(plan.settings, share.format, gpu).feed
 
 
 def main(plan_json: str) -> None:
     plan = DecodePlan.model_validate_json(plan_json)
     world, settings = World(plan.ranks), plan.settings
-    shard = my_shard(world, plan.listing_file)
+    share = my_share(world, plan)
     world.enter("starting the framework")
-    step = _NoModel(_pipeline(world, plan, shard))
+    step = _NoModel(_pipeline(world, plan, share))
     world.enter("working")
-    reader = Reader(connect(plan.data), shard.files, shard.format, settings, keep=True)
-    coldness = Coldness(world, plan, plan.data, shard.files)
+    loader = loader_named(settings.loader)(
+        connect(plan.data), share.extents, share.format, settings, keep=True
+    )
+    coldness = Coldness(world, plan, plan.data, share.extents)
     samples, steps, seconds, judged = 0, 0, 0.0, []
 
     def is_time(tally: Tally) -> bool:
@@ -72,9 +71,9 @@ def main(plan_json: str) -> None:
         if settings.cache == "cold":
             coldness.evict()
         coldness.start()
-        batches, read_before = reader.batches([settings.seed, epoch, world.rank]), reader.bytes
+        batches, read_before = loader.batches([settings.seed, epoch, world.rank]), loader.bytes
         tally = run_epoch(world, step, batches, settings.batch_size, is_time)
-        judged.append(coldness.judge(reader.bytes - read_before, epoch == 0))
+        judged.append(coldness.judge(loader.bytes - read_before, epoch == 0))
         batches.close()
         if not tally.all_samples:
             raise StokerError("the dataset holds no samples: every shard is empty")
@@ -82,7 +81,7 @@ def main(plan_json: str) -> None:
         seconds += world.comm.allreduce(tally.seconds, MPI.MAX)
         if not tally.complete or seconds >= (settings.duration_s or 0):
             break
-    [read_bytes] = world.total([reader.bytes])
+    [read_bytes] = world.total([loader.bytes])
     cache, evidence = min(judged, key=lambda each: ["warm", "unknown", "cold"].index(each[0]))
     point = DecodePoint(
         pipeline=plan.pipeline,

@@ -1,23 +1,14 @@
-"""The timed loop that both modes share: wait for a batch, wait for the other ranks, step."""
+"""The timed loop that all steps share: wait for a batch, wait for the other ranks, step."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
-from stoker.data.loaders.tensorflow import Sample
+from stoker.data.loaders.base import Sample
+from stoker.ranks.steps.base import Step
 from stoker.ranks.world import World
-
-
-class Step(Protocol):
-    busy_until: float  # by perf_counter, where `run` returns before the step is over
-
-    def feed(self, batches: Iterator[list[Sample]]) -> Generator[tuple[int, Any], None, None]:
-        """Turns raw batches into the step's input, each with its number of samples."""
-
-    def run(self, batch: Any, samples: int, all_samples: int) -> tuple[float, float]:
-        """Returns the seconds computed and the seconds waited for other ranks. A rank may have no samples."""
 
 
 class InputWaits(NamedTuple):
@@ -55,7 +46,7 @@ def run_epoch(
     after_step: Callable[[Tally], bool],
     waits: Callable[[], InputWaits] = InputWaits,
 ) -> Tally:
-    """All ranks take the same number of steps, whatever their shards. If `after_step` is true on one, all stop."""
+    """Runs an epoch. All ranks take as many steps, and all stop if `after_step` returns true on one."""
     tally, stop, in_first_step = Tally(), False, InputWaits()
 
     def clock() -> float:

@@ -1,62 +1,46 @@
-"""A measurement, as one rank lives it: for each epoch, evict, run the loop, and add up with the others."""
+"""A rank's part in a measurement: for each epoch, evict, run the loop, and add up with the others."""
 
 import math
 import os
 import resource
 import time
-from typing import TYPE_CHECKING
 
 import numpy as np
 from mpi4py import MPI
 
 from stoker.cluster import caps
-from stoker.data.decoding import decoder
-from stoker.data.loaders.tensorflow import Reader
+from stoker.data.loaders import loader_named
+from stoker.data.loaders.base import image_decoder
 from stoker.data.source import connect
-from stoker.errors import SetupError
 from stoker.log import Every
 from stoker.measurement import Bucket, Epoch, Measurement, Rank, Reads, Slice
 from stoker.ranks.coldness import Coldness
-from stoker.ranks.loop import InputWaits, Step, Tally, run_epoch
+from stoker.ranks.loop import InputWaits, Tally, run_epoch
 from stoker.ranks.plan import RankPlan
-from stoker.ranks.shards import Shard, my_shard
-from stoker.ranks.steps.emulated import EmulatedStep
+from stoker.ranks.share import my_share
+from stoker.ranks.steps import start_step
 from stoker.ranks.timeline import TimelineRecorder
 from stoker.ranks.world import World
 from stoker.ranks.writes import Writes
 from stoker.units import format_number, format_rate, format_seconds
 
-if TYPE_CHECKING:
-    from stoker.ranks.steps.horovod import TrainingStep
-
-
-def _trainer(world: World, plan: RankPlan, shard: Shard) -> "TrainingStep":
-    world.say("starting TensorFlow and Horovod")
-    world.enter("starting the framework")
-    try:
-        from stoker.ranks.steps.horovod import TrainingStep
-    except ImportError as error:
-        raise SetupError(f"--mode train needs TensorFlow and Horovod (see spack.yaml): {error}") from None
-    step = TrainingStep(world, plan, shard.format, shard.classes)
-    world.enter("preparing")
-    return step
-
 
 class _Measuring:
     def __init__(self, world: World, plan: RankPlan) -> None:
         self.world, self.plan, self.settings = world, plan, plan.settings
-        shard = my_shard(world, plan.listing_file)
-        self.trainer = _trainer(world, plan, shard) if plan.settings.mode == "train" else None
-        self.step: Step = self.trainer or EmulatedStep(world, plan.settings)
-        decode = (
-            decoder(shard.format, self.settings.image_size)
-            if self.settings.decode and not self.trainer
-            else None
+        share = my_share(world, plan)
+        self.step = start_step(world, plan, share)
+        decodes_in_loader = self.settings.decode and not self.step.decodes
+        self.loader = loader_named(self.settings.loader)(
+            connect(plan.data, self.settings.direct),
+            share.extents,
+            share.format,
+            self.settings,
+            keep=self.step.decodes,
+            decode=image_decoder(share.format, self.settings.image_size) if decodes_in_loader else None,
         )
-        source = connect(plan.data, plan.settings.direct)
-        self.reader = Reader(source, shard.files, shard.format, plan.settings, bool(self.trainer), decode)
-        self.reader.prepare(world.tick)
-        self.coldness = Coldness(world, plan, plan.data, shard.files)
+        self.loader.prepare(world.tick)
+        self.coldness = Coldness(world, plan, plan.data, share.extents)
         self.writes = Writes(world, plan)
         self.timeline = TimelineRecorder()
         self.epochs: list[Epoch] = []
@@ -76,10 +60,10 @@ class _Measuring:
         if self.plan.count_epochs:
             world.ask_driver("start counting")
         cpu_before_s = time.process_time()
-        batches = self.reader.batches([settings.seed, len(self.epochs), world.rank])
+        batches = self.loader.batches([settings.seed, len(self.epochs), world.rank])
         with self.writes.ingesting():
             tally = run_epoch(world, self.step, batches, settings.batch_size, self._after_step, self._waits)
-            read_bytes, self.read_bytes = self.reader.bytes - self.read_bytes, self.reader.bytes
+            read_bytes, self.read_bytes = self.loader.bytes - self.read_bytes, self.loader.bytes
             self.cpu_s += time.process_time() - cpu_before_s
             cache, evidence = self.coldness.judge(read_bytes, first)
         batches.close()
@@ -91,7 +75,7 @@ class _Measuring:
             **{name: value + getattr(tally, name) for name, value in vars(self.so_far).items()}
         )
         means = ["first_step_s", "steady_s", "compute_s", "input_wait_s", "peer_wait_s"]
-        loss = self.trainer.take_loss_sum() / max(1, tally.all_samples) if self.trainer else math.nan
+        loss = self.step.take_loss_sum() / max(1, tally.all_samples)
         all_bytes, loss, *sums = world.total([read_bytes, loss, *(getattr(tally, name) for name in means)])
         times = {name: total / world.size for name, total in zip(means, sums, strict=True)}
         epoch = Epoch(
@@ -115,14 +99,14 @@ class _Measuring:
         )
 
     def _waits(self) -> InputWaits:
-        return InputWaits(self.reader.wait_s, self.trainer.device_feed.wait_s if self.trainer else 0)
+        return InputWaits(self.loader.wait_s, self.step.copy_wait_s)
 
     def _mark(self, tally: Tally) -> None:
         before = self.so_far
         self.timeline.mark(
             before.seconds + tally.seconds,
             before.samples + tally.samples,
-            self.reader.bytes,
+            self.loader.bytes,
             before.all_input_wait_s + tally.all_input_wait_s,
         )
 
@@ -142,14 +126,14 @@ class _Measuring:
 
     def _reads(self) -> Reads:
         def buckets(name: str, unit: float) -> list[Bucket]:
-            counts = self.world.total(np.sum([getattr(meter, name) for meter in self.reader.meters], axis=0))
+            counts = self.world.total(np.sum([getattr(meter, name) for meter in self.loader.meters], axis=0))
             return [
                 Bucket(up_to=2**power * unit, count=int(count)) for power, count in enumerate(counts) if count
             ]
 
         sizes, opens = buckets("sizes", 1), buckets("open_latency", 1e-9)
         retries, index_bytes = self.world.total(
-            [self.reader.source.retries + self.writes.retries, self.reader.index_bytes]
+            [self.loader.source.retries + self.writes.retries, self.loader.index_bytes]
         )
         return Reads(
             opens=sum(bucket.count for bucket in opens),
@@ -174,10 +158,10 @@ class _Measuring:
             peer_wait_s=total.peer_wait_s,
             reader_wait_s=total.reader_wait_s,
             copy_wait_s=total.copy_wait_s,
-            read_s=sum(meter.read_ns for meter in self.reader.meters) / 1e9,
+            read_s=sum(meter.read_ns for meter in self.loader.meters) / 1e9,
             cpu_s=self.cpu_s,
             peak_memory_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10,
-            weights_digest=self.trainer.weights_digest() if self.trainer else None,
+            weights_digest=self.step.weights_digest(),
             input_wait_share=wait_shares.clip(0, 1).round(3).tolist(),
         )
         load = None if world.local_rank else self.coldness.node_counters.load(world.node, total.seconds)
@@ -195,10 +179,10 @@ class _Measuring:
                 ],
                 reads=reads,
                 startup_s=self.startup_s,
-                device=self.trainer.device if self.trainer else None,
+                device=self.step.device,
                 versions={
                     "mpi": MPI.Get_library_version().split(",")[0].split("\n")[0].strip("\0 "),
-                    **(self.trainer.versions if self.trainer else {}),
+                    **self.step.versions,
                 },
                 checkpoints=self.writes.checkpoints,
                 ingested_bytes=int(ingested),
@@ -220,5 +204,4 @@ def main(plan_json: str) -> None:
             measuring.save()  # so that a crash loses little
     measuring.writes.read_back()
     measuring.save()
-    if measuring.trainer:
-        measuring.trainer.close()
+    measuring.step.close()

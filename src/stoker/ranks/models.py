@@ -42,7 +42,7 @@ def build(name: str, size: int, classes: int) -> Any:
 
 
 def losses(name: str, targets: Any, outputs: Any) -> Any:
-    """One for each sample."""
+    """Returns each sample's loss."""
     outputs = tf.cast(outputs, tf.float32)
     if name == "cosmoflow":
         return tf.reduce_mean(tf.square(1.2 * outputs - targets), axis=1)

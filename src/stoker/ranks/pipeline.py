@@ -1,4 +1,4 @@
-"""tf.data between the reader and the model: it decodes in parallel, batches and prefetches."""
+"""tf.data between the loader and the model: it decodes in parallel, batches and prefetches."""
 
 import re
 from collections import deque
@@ -8,25 +8,26 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stoker.data.listing import class_of
-from stoker.data.loaders.tensorflow import Sample
+from stoker.data.catalog import class_of
+from stoker.data.formats.base import FileFormat
+from stoker.data.loaders.base import Sample
 from stoker.errors import SetupError, StokerError
 from stoker.ranks import models
 from stoker.record import Settings
-from stoker.workload import Format, Workload
+from stoker.workload import Workload
 
 
 class Pipeline:
     def __init__(
-        self, workload: Workload, settings: Settings, file_format: Format, classes: Sequence[str]
+        self, workload: Workload, settings: Settings, file_format: FileFormat, classes: Sequence[str]
     ) -> None:
         parse = {
-            ("image", "tfrecord"): models.image_from_record,
-            ("image", "jpeg"): models.image_from_file,
-            ("cube", "tfrecord"): models.cube_from_record,
-        }.get((workload.content, file_format))
+            ("image", "tf.train.Example"): models.image_from_record,
+            ("image", "image"): models.image_from_file,
+            ("cube", "tf.train.Example"): models.cube_from_record,
+        }.get((workload.content, file_format.encoding))
         if not parse:
-            raise SetupError(f"workload {workload.name} cannot train on {file_format} files")
+            raise SetupError(f"workload {workload.name} cannot train on {file_format.title} files")
         self.classes = max(workload.classes, len(classes))
         self._labels = {name: label for label, name in enumerate(classes)}
         self._batches: Iterator[list[Sample]] = iter([])
@@ -56,8 +57,11 @@ class Pipeline:
             self._failure = error
 
     def feed(self, batches: Iterator[list[Sample]]) -> Generator[tuple[int, Any], None, None]:
-        """Making and dropping an iterator copies the model's graph and takes seconds, so both happen here,
-        before the clock starts. Nothing is read until the first batch is asked for."""
+        """Yields the decoded batches. Nothing is read until the first is asked for.
+
+        Making and dropping an iterator copies the model's graph and takes seconds, so both happen here, before
+        the clock starts.
+        """
         self._batches = batches
         self._iterator = iter(self.dataset)
         return self._counted(self._iterator)

@@ -21,13 +21,13 @@ class RankPlan(Frozen):
     workload: Workload
     data: Place
     caches: Caches = Caches()
-    dataset_bytes: int  # of the whole dataset, of which the listing may be a part
+    dataset_bytes: int  # of the whole dataset, of which the deal may be a part
     client_memory: int
     device: DeviceChoice = "auto"
     count_epochs: bool = False  # whether the driver reads the storage's counters around each epoch
     writes: Place | None = None  # for ingest and checkpoints
     sample_bytes: float = 0  # as measured; for the follow-up experiments
-    listing_file: Path
+    deal_file: Path
     result_file: Path
     stop_file: Path
     launched_at: float

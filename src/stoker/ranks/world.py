@@ -38,7 +38,7 @@ class World:
         self.enter("preparing")
 
     def total(self, values: Sequence[float]) -> Sequence[float]:
-        """Sums over all ranks. It sleeps while it waits: MPI would spin, and take the readers' CPU."""
+        """Returns the sums over all ranks. It sleeps while it waits: MPI would spin, and take the readers' CPU."""
         numbers = array("d", values)
         request = self.comm.Iallreduce(MPI.IN_PLACE, numbers)
         start = time.perf_counter()

@@ -53,7 +53,7 @@ class Writes:
 
     @contextmanager
     def ingesting(self) -> Iterator[None]:
-        """One rank on each node writes its node's share."""
+        """Has one rank on each node write its node's share of the ingest meanwhile."""
         rate = self._plan.settings.ingest_bytes_per_s
         nodes = self._world.total([self._world.local_rank == 0])[0]
         if not rate or self._world.local_rank:
@@ -90,11 +90,11 @@ class Writes:
             )
 
     def read_back(self) -> None:
-        """The last checkpoint, cold."""
+        """Reads the last checkpoint back, cold."""
         if not (self.checkpoints and self._plan.writes):
             return
         alone = self._plan.with_changes(dataset_bytes=self.checkpoints[-1].bytes)
-        coldness = Coldness(self._world, alone, self._plan.writes, [self._checkpoint])
+        coldness = Coldness(self._world, alone, self._plan.writes, [self._checkpoint.whole])
         coldness.evict()
         coldness.start()
         start, meter = time.perf_counter(), Meter(self._target, BLOCK_BYTES)
@@ -102,5 +102,6 @@ class Writes:
             for _ in meter.chunks(file, 0, self._checkpoint.size):
                 self._world.tick()
         self._world.total([0])
-        found = {"read_s": time.perf_counter() - start, "read_cache": coldness.judge(meter.bytes, False)[0]}
-        self.checkpoints[-1] = self.checkpoints[-1].with_changes(**found)
+        read_s = time.perf_counter() - start
+        cache, _ = coldness.judge(meter.bytes, first_epoch=False)
+        self.checkpoints[-1] = self.checkpoints[-1].with_changes(read_s=read_s, read_cache=cache)

@@ -12,7 +12,7 @@ from stoker.cluster.nodes import Nodes
 from stoker.data import cache
 from stoker.data.source import place_of
 from stoker.errors import SetupError
-from stoker.job import sequence
+from stoker.job import sequence, setup
 from stoker.job.journal import Journal, open_journal, run_folder
 from stoker.job.options import Options
 from stoker.job.request import check_request
@@ -49,7 +49,7 @@ class _Probe:
     def set_up(self, bytes_a_node: int) -> ProbeContext:
         """Brings the storage up, and makes a folder for each node."""
         journal, nodes, storage = self.journal, self.nodes, self.storage
-        place = sequence.bring_up(journal, nodes, self.stack, storage, self.storage_name)
+        place = setup.bring_up(journal, nodes, self.stack, storage, self.storage_name)
         if place.scheme:
             raise SetupError(f"this probe needs a mounted file system, and {place.url} is read by URL")
         if self.storage_name:
@@ -58,14 +58,14 @@ class _Probe:
         folders = [(place / f"{nodes.tag}-node{number}").url for number in nodes.chosen]
         self.stack.enter_context(nodes.hold(own_part, folders))
         writers = nodes.call(check_space, folders, bytes_a_node)
-        sequence.describe(journal, nodes, storage, place)
+        setup.describe(journal, nodes, storage, place)
         [mount] = nodes.first.call(host.mount_of, place.url).values()
         return ProbeContext(
             nodes=nodes,
             folders=folders,
             shared=set(writers.values()) == {len(folders)},
             file_system=mount.type,
-            caches=sequence.caches_of(storage, nodes, self.site),
+            caches=setup.caches_of(storage, nodes, self.site),
             client_memory=sum(node.memory_bytes for node in journal.record.nodes),
         )
 
@@ -90,7 +90,7 @@ def _probing(name: ProbeName, tool: str, site: Site, target: Target, out: Path |
     with (
         reported(folder),
         open_journal(folder, site, granted, kind="probe", probe=result) as journal,
-        sequence.on_nodes(journal, site, granted) as (nodes, stack),
+        setup.on_nodes(journal, site, granted) as (nodes, stack),
     ):
         yield _Probe(site, storage, journal, nodes, stack, target.storage)
 
@@ -167,8 +167,8 @@ def probe_decode(options: DecodeOptions, reading: Options, out: Path | None) -> 
     if options.folder and reading.data:
         raise SetupError("give the dataset once: as DIR or as --data")
     site = _site(options)
-    fixed = {"data": options.folder or reading.data, "duration": reading.duration or DECODE_S, "step_time": 0}
-    request = check_request(reading.with_changes(**fixed))
+    data, duration_s = options.folder or reading.data, reading.duration or DECODE_S
+    request = check_request(reading.with_changes(data=data, duration=duration_s, step_time=0))
     pipelines = decode.choose(options.pipelines, request.workload, bool(site.container))
     folder = run_folder(site, out, f"probe-decode-{request.label}")
     result = ProbeResult(name="decode", tool=", ".join(pipelines))

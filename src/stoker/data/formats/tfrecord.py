@@ -1,13 +1,19 @@
 """The TFRecord format: a length, its checksum, a payload, its checksum; perhaps all gzipped."""
 
 import itertools
+import re
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
 
 from crc32c import crc32c
+from numpy.random import Generator
 
-from stoker.errors import StokerError
+from stoker.data import example, images
+from stoker.data.formats.base import CannotSplit, FileFormat
+from stoker.data.manifest import Recipe
+from stoker.data.meter import Meter
+from stoker.data.source import Corrupt, Extent, File
 
 HEADER = struct.Struct("<QI")
 FRAME_BYTES = HEADER.size + 4
@@ -15,8 +21,7 @@ MAX_RECORD_BYTES = 1 << 30
 _KEEP_GIL = 0  # handing the GIL over costs more than the checksum of one read
 
 
-class Corrupt(StokerError):
-    """The caller adds the file's name."""
+_SHARD = re.compile(r"(\.tfrec(ords?)?|\d-of-\d+)(\.gz)?$", re.IGNORECASE)
 
 
 def _masked(crc: int) -> int:
@@ -46,13 +51,6 @@ def _starts_with_record(head: bytes | memoryview) -> bool:
 def is_gzip(head: bytes | memoryview) -> bool:
     """A plain record of 559,903 bytes starts like gzip too."""
     return bytes(head[:3]) == b"\x1f\x8b\x08" and not _starts_with_record(head)
-
-
-def looks_like_tfrecord(head: memoryview) -> bool:
-    try:
-        return _starts_with_record(next(_gunzip([head]), b"") if is_gzip(head) else head)
-    except Corrupt:
-        return False
 
 
 def _gunzip(chunks: Iterable[memoryview]) -> Iterator[memoryview]:
@@ -110,3 +108,51 @@ def _parse(chunks: Iterable[memoryview], keep: bool, offset: int) -> Iterator[by
             offset += length + FRAME_BYTES
     if field or wanted != HEADER.size:
         raise Corrupt(f"the record at offset {offset} is truncated")
+
+
+class TFRecord(FileFormat):
+    title = "TFRecord"
+    extensions = ("tfrecord",)
+    holds_many_samples = True
+    can_be_gzipped = True
+    encoding = "tf.train.Example"
+
+    def is_named_like(self, name: str) -> bool:
+        return bool(_SHARD.search(name))
+
+    def starts_like(self, head: memoryview) -> bool:
+        try:
+            return _starts_with_record(next(_gunzip([head]), b"") if is_gzip(head) else head)
+        except Corrupt:
+            return False
+
+    def sample_offsets(self, meter: Meter, file: File, extent: Extent) -> Iterator[int]:
+        offset = extent.start
+        while offset < extent.end:
+            header = meter.read(file, offset, min(offset + HEADER.size, extent.end))
+            if offset == 0 and is_gzip(header):
+                raise CannotSplit(f"{extent.name} is gzipped")
+            length = payload_length(header, offset)
+            yield offset
+            offset += length + FRAME_BYTES
+
+    def samples(self, meter: Meter, file: File, extent: Extent, keep: bool) -> Iterable[bytes]:
+        return records(meter.chunks(file, extent.start, extent.end), keep, extent.start)
+
+    def image(self, sample: bytes) -> bytes:
+        return example.bytes_feature(sample, example.IMAGE)
+
+    def make_sample(self, recipe: Recipe, size_bytes: int, rng: Generator) -> bytes:
+        if recipe.content == "cube":
+            counts = rng.bytes(-(-size_bytes // 8) * 8)
+            return example.encode({"x": counts, "y": rng.uniform(-1, 1, 4).tolist()})
+        return self.pack(images.noise_jpeg(size_bytes, rng), int(rng.integers(recipe.classes)))
+
+    def pack(self, image: bytes, label: int) -> bytes:
+        return example.encode({example.IMAGE: image, example.LABEL: label})
+
+    def file_content(self, samples: Iterable[bytes]) -> Iterable[bytes]:
+        return map(frame, samples)
+
+
+FORMAT = TFRecord()

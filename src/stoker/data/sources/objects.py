@@ -124,7 +124,7 @@ class ObjectSource:
 
     def list(self) -> Iterator[ListedFile]:
         """A refused page ends obstore's listing, so a new one starts near the last name."""
-        seen: set[str] = set()
+        seen: set[str] = set()  # the names that a new listing would give again
         pages, after = None, ""
 
         def next_page() -> Any:
@@ -139,7 +139,9 @@ class ObjectSource:
                     seen.add(name)
                     yield ListedFile(name, size)
             # obstore percent-encodes an offset, which could move it past names that are still to come.
-            after = re.split(r"[^\w./-]", page[-1]["path"], flags=re.ASCII)[0].rstrip("/.")
+            safe = re.split(r"[^\w./-]", page[-1]["path"], flags=re.ASCII)[0].rstrip("/.")
+            if safe > after:
+                after, seen = safe, {name for name in seen if name > safe}
 
     def open(self, name: str, random: bool = False) -> ObjectFile:
         return ObjectFile(self._store, name, self._retry)

@@ -2,14 +2,26 @@
 
 import ctypes
 import errno
+import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from stat import S_ISREG
+from typing import NamedTuple
 
 from stoker.data.source import ListedFile, Place
 from stoker.errors import SetupError
 
 ALIGNMENT = 4096  # of O_DIRECT's offsets, sizes and buffers
+
+
+class Subfolder(NamedTuple):
+    prefix: str  # from the source's root, with a slash at its end
+    linked: list[str]  # the real paths of the root, and of each link on the way here
+
+
+Names = list[str]
+Subfolders = list[Subfolder]
 
 
 class PosixFile:
@@ -41,23 +53,45 @@ class PosixSource:
         self._direct = direct
         self._writer = writer  # keeps apart the unfinished files of two jobs in one folder
 
-    def list(self) -> Iterator[ListedFile]:
+    def top(self) -> Subfolder:
         if not os.path.isdir(self._root):
             raise SetupError(f"{self._root.rstrip('/')} is not a folder")
-        return self._walk("", {os.path.realpath(self._root)})
+        return Subfolder("", [os.path.realpath(self._root)])
 
-    def _walk(self, folder: str, linked: set[str]) -> Iterator[ListedFile]:
-        """Follows links, as subsets of ImageNet are often made of them, but never into a circle."""
-        with os.scandir(self._root + folder) as entries:
-            for entry in entries:
-                if not entry.is_dir():
-                    yield ListedFile(folder + entry.name, entry.stat().st_size if entry.is_file() else 0)
-                elif entry.name.startswith(".") or entry.name == "lost+found":
-                    continue
-                elif not entry.is_symlink():
-                    yield from self._walk(f"{folder}{entry.name}/", linked)
-                elif not any(_nested(os.path.realpath(entry), other) for other in linked):
-                    yield from self._walk(f"{folder}{entry.name}/", linked | {os.path.realpath(entry)})
+    def scan(self, folder: Subfolder, at_once: int) -> Iterator[tuple[Names, Subfolders]]:
+        """Yields the names of a folder's files, and its subfolders, a few at a time.
+
+        It follows links, as subsets of ImageNet are often made of them, but never into a circle.
+        """
+        with os.scandir(self._root + folder.prefix) as entries:
+            while some := [*itertools.islice(entries, at_once)]:
+                names = [entry.name for entry in some if not entry.is_dir()]
+                folders = [entry for entry in some if entry.is_dir()] if len(names) < len(some) else []
+                yield names, [found for entry in folders if (found := _enter(folder, entry))]
+
+    def sizes(self, prefix: str, names: Names) -> Sequence[int]:
+        """Returns the sizes of files in one folder. Anything but a plain file, or a link to one, has none."""
+        sizes, folder = [], os.open(self._root + prefix, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            for name in names:
+                try:
+                    found = os.stat(name, dir_fd=folder)
+                    sizes.append(found.st_size if S_ISREG(found.st_mode) else 0)
+                except FileNotFoundError:
+                    sizes.append(0)
+                except OSError as error:
+                    raise OSError(error.errno, error.strerror, self._root + prefix + name) from None
+        finally:
+            os.close(folder)
+        return sizes
+
+    def list(self) -> Iterator[ListedFile]:
+        folders = [self.top()]
+        for folder in folders:
+            for names, subfolders in self.scan(folder, 1000):
+                folders += subfolders
+                paths = (folder.prefix + name for name in names)
+                yield from map(ListedFile, paths, self.sizes(folder.prefix, names))
 
     def open(self, name: str, random: bool = False) -> PosixFile:
         if self._direct:
@@ -90,8 +124,15 @@ class PosixSource:
             raise
 
 
-def _nested(one: str, other: str) -> bool:
-    return os.path.commonpath([one, other]) in (one, other)
+def _enter(parent: Subfolder, entry: os.DirEntry[str]) -> Subfolder | None:
+    if entry.name.startswith(".") or entry.name == "lost+found":
+        return None
+    if not entry.is_symlink():
+        return Subfolder(f"{parent.prefix}{entry.name}/", parent.linked)
+    real = os.path.realpath(entry)
+    if any(os.path.commonpath([real, other]) in (real, other) for other in parent.linked):
+        return None
+    return Subfolder(f"{parent.prefix}{entry.name}/", [*parent.linked, real])
 
 
 def connect(place: Place, direct: bool) -> PosixSource:

@@ -1,32 +1,28 @@
 """A step that waits as long as a GPU would compute."""
 
 import ctypes
-from collections.abc import Generator, Iterator
 from time import perf_counter, sleep
 
 import numpy as np
 from mpi4py import MPI
 
-from stoker.data.loaders.tensorflow import Sample
+from stoker.ranks.plan import RankPlan
+from stoker.ranks.share import Share
+from stoker.ranks.steps.base import Step
 from stoker.ranks.world import World
-from stoker.record import Settings
 
 _SET_TIMER_SLACK = 29
 # A GPU works on while its host queues the next step. Waking this early hides the loop's own cost, and late timers.
 LEAD_S = 0.005
 
 
-class EmulatedStep:
-    def __init__(self, world: World, settings: Settings) -> None:
-        self._world = world
+class EmulatedStep(Step):
+    def __init__(self, world: World, plan: RankPlan, share: Share) -> None:
+        self._world, settings = world, plan.settings
         self._sample_s = (settings.step_s or 0) / settings.batch_size
         self._gradients = np.zeros(settings.allreduce_bytes // 4, np.float32)
         self._lead_s = 0 if settings.allreduce_bytes else LEAD_S
-        self.busy_until = 0.0
         ctypes.CDLL(None).prctl(_SET_TIMER_SLACK, 1)
-
-    def feed(self, batches: Iterator[list[Sample]]) -> Generator[tuple[int, None], None, None]:
-        return ((len(batch), None) for batch in batches)
 
     def run(self, batch: None, samples: int, all_samples: int) -> tuple[float, float]:
         asked_s = samples * self._sample_s
@@ -39,3 +35,6 @@ class EmulatedStep:
         woke = perf_counter()
         self._world.comm.Allreduce(MPI.IN_PLACE, self._gradients)
         return asked_s, perf_counter() - woke
+
+
+STEP = EmulatedStep

@@ -1,7 +1,7 @@
 """A real training step: TensorFlow, with Horovod's allreduce."""
 
 import hashlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -9,14 +9,15 @@ import horovod
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
-from stoker.data.loaders.tensorflow import Sample
+from stoker.data.loaders.base import Sample
 from stoker.errors import SetupError
 from stoker.ranks import gpus, models
 from stoker.ranks.device_feed import DeviceFeed
 from stoker.ranks.pipeline import Pipeline
 from stoker.ranks.plan import RankPlan
+from stoker.ranks.share import Share
+from stoker.ranks.steps.base import Inputs, Step
 from stoker.ranks.world import World
-from stoker.workload import Format
 
 LEARNING_RATE = 0.002
 MIN_IMAGE_SIZE = 32  # five halvings
@@ -48,10 +49,10 @@ def _time_after(tensors: Sequence[Any]) -> Any:
         return tf.timestamp()
 
 
-class TrainingStep:
-    busy_until = 0.0
+class HorovodStep(Step):
+    decodes = True
 
-    def __init__(self, world: World, plan: RankPlan, file_format: Format, classes: Sequence[str]) -> None:
+    def __init__(self, world: World, plan: RankPlan, share: Share) -> None:
         self._name = str(plan.workload.model)
         if self._name != "trivial" and plan.settings.image_size < MIN_IMAGE_SIZE:
             raise SetupError(f"{self._name} needs an --image-size of {MIN_IMAGE_SIZE} or more")
@@ -60,14 +61,14 @@ class TrainingStep:
         self._alone = world.size == 1
         hvd.init(world.comm)
         tf.keras.utils.set_random_seed(plan.settings.seed * world.size + world.rank)
-        self._pipeline = Pipeline(plan.workload, plan.settings, file_format, classes)
+        self._pipeline = Pipeline(plan.workload, plan.settings, share.format, share.classes(world))
         self._model = models.build(self._name, plan.settings.image_size, self._pipeline.classes)
         self._optimizer = tf.keras.optimizers.legacy.SGD(LEARNING_RATE, momentum=0.9)
         self._scaled = tf.keras.mixed_precision.global_policy().compute_dtype == "float16"
         if self._scaled:
             self._optimizer = tf.keras.mixed_precision.LossScaleOptimizer(self._optimizer)
         batch_size = plan.settings.batch_size
-        self.device_feed = DeviceFeed(self._model.trainable_variables[0].device, batch_size)
+        self._device_feed = DeviceFeed(self._model.trainable_variables[0].device, batch_size)
         # One shape for every step: cuDNN would tune its kernels again for another, inside the timed epoch.
         specs = [
             tf.TensorSpec([batch_size, *spec.shape[1:]], spec.dtype)
@@ -82,8 +83,8 @@ class TrainingStep:
         self.run(None, 0, 1)
         hvd.broadcast_variables(self._model.variables, root_rank=0)
 
-    def feed(self, batches: Iterator[list[Sample]]) -> Generator[tuple[int, Any], None, None]:
-        return self.device_feed.feed(self._pipeline.feed(batches))
+    def feed(self, batches: Iterator[list[Sample]]) -> Inputs:
+        return self._device_feed.feed(self._pipeline.feed(batches))
 
     def _graph(self, inputs: Any, targets: Any, samples: Any, all_samples: Any) -> tuple[Any, Any]:
         weights = self._model.trainable_variables
@@ -117,6 +118,10 @@ class TrainingStep:
         waited_s = max(0.0, float(allreduce_s))
         return perf_counter() - start - waited_s, waited_s
 
+    @property
+    def copy_wait_s(self) -> float:
+        return self._device_feed.wait_s
+
     def take_loss_sum(self) -> float:
         total, self._loss_sum = self._loss_sum, 0.0
         return total
@@ -129,3 +134,6 @@ class TrainingStep:
 
     def close(self) -> None:
         hvd.shutdown()
+
+
+STEP = HorovodStep

@@ -6,14 +6,10 @@ from pathlib import Path
 from stoker.errors import SetupError
 from stoker.job import sequence
 from stoker.job.journal import open_journal, run_folder
-from stoker.job.options import Options as Options
 from stoker.job.prepared_run import PreparedRun
 from stoker.job.request import RunRequest, check_request
 from stoker.log import say
 from stoker.record import Validation, Verdict
-from stoker.schema import Count as Count
-from stoker.schema import Seconds as Seconds
-from stoker.schema import Whole as Whole
 from stoker.units import format_rate, format_seconds, format_size
 from stoker.workflows.reporting import reported
 from stoker.workflows.validate.outcome import conclude, flaw
@@ -28,7 +24,7 @@ EXPERIMENTS_S = 60
 
 
 def _plan(request: RunRequest, options: ValidateOptions) -> Search:
-    """Says what the search needs."""
+    """Says how much time and data the search needs, and returns its start."""
     settings, storage = request.settings, request.storage
     if not settings.step_s:
         raise SetupError("validation needs a step time above 0: with none, no number of GPUs is ever fed")
@@ -55,7 +51,7 @@ def _plan(request: RunRequest, options: ValidateOptions) -> Search:
 
 
 def _bounded(search: Search, trials: Trials, options: ValidateOptions) -> tuple[Search, str]:
-    """With the most GPUs that can be tried, and what would raise that."""
+    """Returns the search with the most GPUs that can be tried, and what would raise that."""
     bounds = {"add clients": trials.clients_can_run(), "add data to try more": trials.data_can_feed()}
     if options.max_gpus:
         bounds = {"--max-gpus ended the search": options.max_gpus, **bounds}
@@ -77,9 +73,9 @@ def _search(prepared_run: PreparedRun, search: Search, options: ValidateOptions)
         say(f"{count(gpus, 'GPU')}: {trial.gpu_busy or 0:.1%} busy, {'fed' if trial.fed else 'not fed'}")
         search, out_of = _bounded(replace(search, trials=[*search.trials, trial]), trials, options)
         problem = flaw(trial, prepared_run.settings, waived)
-        unfinished = {"passed": False, "max_gpus": 0, "lower_bound": True, "answer": "Unfinished."}
         so_far = conclude(journal.record, search, options.gpus, waived, verdict, out_of)
-        journal.update(validation=so_far.with_changes(**unfinished), ranks=gpus)
+        unfinished = so_far.with_changes(passed=False, max_gpus=0, lower_bound=True, answer="Unfinished.")
+        journal.update(validation=unfinished, ranks=gpus)
     if not problem:
         starved = [t.gpus for t in search.trials if not t.fed]
         verdict = trials.explain(
@@ -97,10 +93,11 @@ def validate(options: ValidateOptions, out: Path | None, dry_run: bool) -> bool:
         request = replace(request, storage=request.storage.with_changes(staging="copy"))
     search = _plan(request, options)
     folder = run_folder(request.site, out, f"validate-{request.label}")
-    facts = {"kind": "validation", "settings": request.settings}
     with (
         reported(folder),
-        open_journal(folder, request.site, request.allocation, dry_run, **facts) as journal,
+        open_journal(
+            folder, request.site, request.allocation, dry_run, kind="validation", settings=request.settings
+        ) as journal,
         sequence.prepared(request, journal, dry_run) as prepared_run,
     ):
         if dry_run:

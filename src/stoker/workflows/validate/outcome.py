@@ -12,7 +12,7 @@ MLPERF_STEPS, MLPERF_RUNS = 500, 5
 
 
 def flaw(trial: Trial, settings: Settings, waived: bool) -> str | None:
-    """Why a trial proves nothing either way. One with few steps because it starved is sound."""
+    """Returns why a trial proves nothing either way, if it does not. One with few steps because it starved is sound."""
     if trial.cache == "warm":
         return f"the cache was warm ({trial.cache_evidence}). Use data on the storage itself, and more of it"
     if trial.cache == "unknown" and not waived:
@@ -68,7 +68,7 @@ def _rules(record: Record, search: Search) -> list[Rule]:
 
 
 def _found(search: Search, verdict: Verdict, out_of: str) -> tuple[str, bool]:
-    """In words, and whether the storage may feed more."""
+    """Returns the finding in words, and whether the storage may feed more."""
     held, failed = search.held, search.failed
     if not failed:
         return f"the storage feeds at least {count(held, 'GPU')}; {out_of}", True

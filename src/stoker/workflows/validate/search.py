@@ -13,7 +13,7 @@ MAX_SPREAD = 0.05  # among repeats, as in MLPerf Storage
 
 
 def _gap(gpus: int) -> int:
-    """An edge is found when it lies between sizes this close: one GPU, or 7%."""
+    """Returns how close a fed size and a starved one must be to end the search: one GPU, or 7%."""
     return max(1, gpus // 14)
 
 
@@ -48,7 +48,7 @@ class Search:
         return self.held >= self.most or bool(self.failed and self.failed - self.held <= _gap(self.failed))
 
     def next_size(self) -> int | None:
-        """None once the edge is confirmed."""
+        """Returns the number of GPUs to try next, or None once the most that are fed is confirmed."""
         sizes = len({trial.gpus for trial in self.trials})
         first = min(self.first, self.most)  # `most` moves as the samples' real size becomes known
         if self.held < first < (self.failed or math.inf) and sizes < MAX_SIZES:

@@ -1,9 +1,11 @@
 """Timed trials on a storage that stays up."""
 
+import math
 from dataclasses import replace
 
 from stoker.cluster import signals
-from stoker.data.listing import Listing
+from stoker.data.dealing import TooLittleData
+from stoker.data.formats import format_named
 from stoker.data.read_history import ReadHistory
 from stoker.job.prepared_run import PreparedRun
 from stoker.measurement import MIN_STEPS, Measurement
@@ -17,74 +19,69 @@ RANKS_A_NODE = 256  # Slurm's default MaxTasksPerNode is 512
 
 
 class Trials:
-    def __init__(self, prepared_run: PreparedRun) -> None:
-        self._prepared_run = prepared_run
-        self._history = ReadHistory(Listing.load(prepared_run.listing_file), prepared_run.settings.seed)
-        one_to_a_file = (
-            prepared_run.dataset.format != "tfrecord" or prepared_run.workload.samples_per_file == 1
+    def __init__(self, run: PreparedRun) -> None:
+        self._run = run
+        dataset = run.dataset
+        self._history = ReadHistory(run.deal.catalog, run.settings.seed)
+        many_in_a_file = format_named(dataset.format).holds_many_samples
+        self.sample_bytes: float = run.sample_bytes or (
+            dataset.bytes / dataset.files if run.workload.samples_per_file == 1 else run.workload.sample_bytes
         )
-        self.sample_bytes: float = (
-            prepared_run.dataset.bytes / prepared_run.dataset.files
-            if one_to_a_file
-            else prepared_run.workload.sample_bytes
-        )
+        self._ranks_share_files = many_in_a_file and run.sample_bytes is not None
         self.measured: dict[int, Measurement] = {}  # each size's worst
-        self._most_with_data = prepared_run.dataset.files
+        self._most_with_data = math.inf
 
     def clients_can_run(self) -> int:
-        settings = self._prepared_run.settings
+        settings = self._run.settings
         rank_bytes = RANK_BYTES + settings.read_threads * settings.read_bytes + 2 * settings.allreduce_bytes
-        nodes = self._prepared_run.journal.record.nodes
+        nodes = self._run.journal.record.nodes
         each = (
             min(n.cpus * RANKS_A_CORE, RANKS_A_NODE, n.memory_bytes * 3 // 4 // rank_bytes) for n in nodes
         )
         return max(1, min(each)) * len(nodes)
 
     def data_can_feed(self) -> int:
-        """Each rank needs a file of its own, and enough steps to be judged."""
-        dataset = self._prepared_run.dataset
-        rank_bytes = MIN_STEPS * self._prepared_run.settings.batch_size * self.sample_bytes
-        files_a_rank = -(-rank_bytes * dataset.files // dataset.bytes)
-        return max(1, min(int(dataset.files // files_a_rank), self._most_with_data))
+        """Returns the most ranks that the dataset gives enough steps to be judged."""
+        dataset = self._run.dataset
+        rank_bytes = MIN_STEPS * self._run.settings.batch_size * self.sample_bytes
+        files_a_rank = rank_bytes * dataset.files / dataset.bytes
+        if not self._ranks_share_files:
+            files_a_rank = math.ceil(round(files_a_rank, 6))
+        return max(1, int(min(round(dataset.files / files_a_rank, 6), self._most_with_data)))
 
-    def _prepared_run_for(self, gpus: int) -> PreparedRun:
-        prepared_run, settings = self._prepared_run, self._prepared_run.settings
+    def _trial_of(self, gpus: int) -> PreparedRun:
+        run, settings = self._run, self._run.settings
         assert settings.duration_s and settings.step_s
         steps = settings.duration_s / settings.step_s + settings.prefetch + 2
         wanted_bytes = SPARE * gpus * steps * settings.batch_size * self.sample_bytes
         files, read_since = self._history.take(gpus * settings.read_threads, wanted_bytes)
-        files.save(listing_file := prepared_run.journal.work / "trial-files.json")
         if read_since is not None:
-            prepared_run.journal.note(
+            run.journal.note(
                 "the dataset is smaller than the trials need, so later trials read the oldest files again, "
                 "after emptying the caches"
             )
             # Only what was really read in between can have pushed them out of a server's cache.
-            prepared_run = replace(
-                prepared_run,
-                dataset=prepared_run.dataset.with_changes(bytes=read_since),
-                caches=prepared_run.caches.with_changes(preloaded=prepared_run.caches.on_nodes),
-            )
-        return replace(
-            prepared_run, allocation=prepared_run.allocation.with_ranks(gpus), listing_file=listing_file
-        )
+            run = replace(run.after_reading(), dataset=run.dataset.with_changes(bytes=read_since))
+        deal = run.dealer.deal(files, gpus)
+        return replace(run, allocation=run.allocation.with_ranks(gpus)).dealt_as(deal)
 
     def _measure(self, gpus: int) -> Measurement:
-        measured = self._prepared_run_for(gpus).measure()
+        measured = self._trial_of(gpus).measure()
         signals.raise_if_cancelled()
         self._history.done(measured.bytes_read)
         return measured
 
     def run(self, gpus: int, may_shrink: bool) -> Trial | None:
-        """With `may_shrink`, None if the data is too little for so many. `data_can_feed` is then lower."""
-        settings, assumed_bytes = self._prepared_run.settings, self.sample_bytes
-        measured = self._measure(gpus)
+        """Runs a trial. With `may_shrink`, it returns None if the data is too little, and lowers `data_can_feed`."""
+        settings, assumed_bytes = self._run.settings, self.sample_bytes
+        try:
+            measured = self._measure(gpus)
+        except TooLittleData as error:
+            self._most_with_data = error.most_ranks
+            return None
         if measured.epochs[0].complete:  # only then is every byte read a part of a counted sample
             self.sample_bytes = measured.bytes_read / measured.samples
-            if (
-                self.sample_bytes > SPARE * assumed_bytes
-                and measured.bytes_read < self._prepared_run.dataset.bytes
-            ):
+            if self.sample_bytes > SPARE * assumed_bytes and measured.bytes_read < self._run.dataset.bytes:
                 measured = self._measure(gpus)
         elif not measured.too_short:
             self.sample_bytes = min(assumed_bytes, measured.bytes_read / measured.samples)
@@ -108,8 +105,8 @@ class Trials:
         )
 
     def explain(self, gpus: int, experiment: bool) -> Verdict:
-        journal, measured = self._prepared_run.journal, self.measured[gpus]
+        journal, measured = self._run.journal, self.measured[gpus]
         if experiment:
             with journal.stage("follow-up experiments"):
-                journal.update(experiments=self._prepared_run_for(gpus).experiments(measured))
+                journal.update(experiments=self._trial_of(gpus).experiments(measured))
         return diagnose(journal.record.with_changes(measurement=measured, ranks=gpus))

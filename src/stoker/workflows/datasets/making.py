@@ -1,11 +1,9 @@
-"""`stoker data make` and `stoker data check`."""
+"""`stoker data make`."""
 
-import io
 import math
 import os
 import shutil
-import zipfile
-from dataclasses import dataclass
+import tempfile
 from pathlib import Path
 
 from stoker.cluster import allocation, host, signals
@@ -13,15 +11,13 @@ from stoker.cluster.launch import Launch, check_launcher
 from stoker.cluster.nodes import connect as connect_nodes
 from stoker.cluster.supervisor import Supervisor
 from stoker.data import manifest
-from stoker.data.decoding import decoder
-from stoker.data.listing import Listing, list_dataset
-from stoker.data.loaders.tensorflow import Reader, Sample
+from stoker.data.catalog import Catalog
+from stoker.data.formats import format_named
+from stoker.data.listing import list_here
 from stoker.data.making import MakePlan
 from stoker.data.manifest import Manifest, Recipe
-from stoker.data.source import FILE_READ_BYTES, URL_READ_BYTES, connect
-from stoker.errors import SetupError, StokerError
-from stoker.log import Every, say
-from stoker.record import Settings
+from stoker.errors import SetupError
+from stoker.log import say
 from stoker.site import Site
 from stoker.storage import find_data, load_checked_site
 from stoker.units import format_size
@@ -30,6 +26,8 @@ from stoker.workload import Format, Workload, load_workload
 
 DEFAULT_BYTES = 1_000_000_000
 MIN_DEFAULT_FILES = 8
+PACKED_FORMAT: Format = "tfrecord"
+PACKED_SAMPLES_A_FILE = 1251  # as in ImageNet's shards
 MAX_FILES = 100_000_000
 SILENCE_S = 1800  # the last flush of a large dataset is silent
 
@@ -37,7 +35,10 @@ SILENCE_S = 1800  # the last flush of a large dataset is silent
 def _generated(options: MakeOptions, workload: Workload, memory_bytes: int) -> Recipe:
     sample_bytes = options.sample_size or workload.sample_bytes
     per_file = options.samples_per_file or workload.samples_per_file
-    if workload.format != "tfrecord" and (per_file > 1 or options.gzip):
+    file_format = format_named(workload.format)
+    if (per_file > 1 and not file_format.holds_many_samples) or (
+        options.gzip and not file_format.can_be_gzipped
+    ):
         raise SetupError(f"a {workload.format} file holds one sample and is not gzipped")
     wanted_bytes = options.size or (options.memory_times or 0) * memory_bytes
     files = math.ceil((wanted_bytes or DEFAULT_BYTES) / sample_bytes / per_file)
@@ -54,16 +55,17 @@ def _generated(options: MakeOptions, workload: Workload, memory_bytes: int) -> R
     )
 
 
-def _derived(options: MakeOptions, workload: Workload, source: str, found: Listing) -> Recipe:
-    count = len(found.files)
+def _derived(options: MakeOptions, workload: Workload, source: str, found: Catalog) -> Recipe:
+    count = found.files
     if options.replicate:
         return Recipe(action="replicate", format=found.format, files=count * options.copies, source=source)
-    if found.format != "jpeg":
+    if not format_named(found.format).labelled_by_folder:
         raise SetupError(f"--pack takes JPEG class folders, and {source} holds {found.format} files")
-    per_file = options.samples_per_file or max(workload.samples_per_file, 1251 * (workload.format == "jpeg"))
+    of_images = format_named(workload.format).labelled_by_folder
+    per_file = options.samples_per_file or (PACKED_SAMPLES_A_FILE if of_images else workload.samples_per_file)
     files = min(count, options.files or math.ceil(count / per_file))
     return Recipe(
-        action="pack", format="tfrecord", files=files, gzip=options.gzip, seed=options.seed, source=source
+        action="pack", format=PACKED_FORMAT, files=files, gzip=options.gzip, seed=options.seed, source=source
     )
 
 
@@ -98,27 +100,30 @@ def make(folder: Path, options: MakeOptions) -> Manifest:
     os.environ.update(site.environment)
     granted, folder = allocation.current(), folder.absolute()
     check_launcher(site, granted)
-    origin = found = None
-    if name := options.pack or options.replicate:
-        origin = find_data(site, name)
-        if folder.resolve().is_relative_to(Path(origin.url).resolve()):
-            raise SetupError(f"{folder} is inside {origin.url}, and would become a part of it")
-        found = list_dataset(connect(origin), origin.url)
-        recipe = _derived(options, workload, origin.url, found)
-        expected_bytes = found.bytes * (options.copies if options.replicate else 1)
-    else:
-        recipe = _generated(options, workload, _nodes_memory(site, granted) if options.memory_times else 0)
-        expected_bytes = recipe.files * recipe.samples_per_file * recipe.sample_bytes
-    _claim(folder, recipe, expected_bytes)
+    with tempfile.TemporaryDirectory(prefix="stoker-catalog-") as scratch:
+        origin = found = None
+        if name := options.pack or options.replicate:
+            origin = find_data(site, name)
+            if folder.resolve().is_relative_to(Path(origin.url).resolve()):
+                raise SetupError(f"{folder} is inside {origin.url}, and would become a part of it")
+            found = list_here(origin, Path(scratch))
+            recipe = _derived(options, workload, origin.url, found)
+            expected_bytes = found.bytes * (options.copies if options.replicate else 1)
+        else:
+            recipe = _generated(
+                options, workload, _nodes_memory(site, granted) if options.memory_times else 0
+            )
+            expected_bytes = recipe.files * recipe.samples_per_file * recipe.sample_bytes
+        _claim(folder, recipe, expected_bytes)
+        work = folder / ".stoker-work"  # a kill leaves it behind, and the next attempt removes it
+        work.mkdir(exist_ok=True)
+        originals = found and found.in_name_order(work)
     granted = granted.with_ranks(min(options.ranks or sum(granted.cpus), recipe.files))
     say(f"writing {recipe.files:,} files, about {format_size(expected_bytes)}, on {granted.ranks} ranks")
-    work = folder / ".stoker-work"  # a kill leaves it behind, and the next attempt removes it
-    work.mkdir(exist_ok=True)
+    classes = originals.classes() if originals and options.pack else []
     plan = MakePlan(
-        ranks=granted.ranks, folder=folder, recipe=recipe, origin=origin, listing_file=work / "files"
+        ranks=granted.ranks, folder=folder, recipe=recipe, origin=origin, originals=originals, classes=classes
     )
-    if found:
-        found.save(work / "files")
     (work / "plan").write_text(plan.model_dump_json())
     visible = [str(folder), *([origin.url] if origin and not origin.scheme else [])]
     with signals.caught():
@@ -128,57 +133,3 @@ def make(folder: Path, options: MakeOptions) -> Manifest:
     made = manifest.load(folder)
     assert made
     return made
-
-
-@dataclass(frozen=True)
-class Checked:
-    format: Format
-    files: int
-    samples: int
-    bytes: int
-    ignored_files: int
-
-
-def _check_npz(sample: Sample) -> Sample:
-    try:
-        if damaged := zipfile.ZipFile(io.BytesIO(sample[1])).testzip():
-            raise StokerError(f"{sample[0]}: the checksum of {damaged} is wrong")
-    except zipfile.BadZipFile as error:
-        raise StokerError(f"{sample[0]}: {error}") from None
-    return sample[0], b""
-
-
-def check(name: str, site_name: str | None, decode: bool) -> Checked:
-    """Reads every sample, and raises a StokerError at the first that is damaged."""
-    site = load_checked_site(site_name)
-    os.environ.update(site.environment)
-    data = find_data(site, name)
-    source = connect(data)
-    found = list_dataset(source, data.url)
-    verify = (
-        _check_npz
-        if found.format == "npz"
-        else decoder(found.format, 1)
-        if decode or found.format == "jpeg"
-        else None
-    )
-    read_bytes = URL_READ_BYTES if data.scheme else FILE_READ_BYTES
-    settings = Settings(workload="", batch_size=64, read_bytes=read_bytes, read_threads=8)
-    reader, progress, samples = (
-        Reader(source, found.files, found.format, settings, decode=verify),
-        Every(5),
-        0,
-    )
-    for batch in reader.batches([0]):
-        samples += len(batch)
-        if progress.due():
-            say(f"checked {format_size(reader.bytes)} of {format_size(found.bytes)}")
-    made = None if data.scheme else manifest.load(Path(data.url))
-    if made and made.bytes is None:
-        raise StokerError(f"{data.url} is unfinished: repeat the `stoker data make` that began it")
-    if made and (made.recipe.files, made.bytes) != (len(found.files), found.bytes):
-        raise StokerError(
-            f"{data.url} was made with {made.recipe.files:,} files of {made.bytes:,} bytes in all, "
-            f"and now has {len(found.files):,} of {found.bytes:,}"
-        )
-    return Checked(found.format, len(found.files), samples, found.bytes, found.ignored)

@@ -1,0 +1,117 @@
+"""A dataset's files, kept on disk in parts, so that a process reads only the names that it needs.
+
+A part is a table with each file's size and the end of its name, followed by the names. Files are numbered through
+the parts, and sorted by name within each.
+"""
+
+import heapq
+import itertools
+import os
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.data.source import ListedFile
+from stoker.schema import Frozen
+from stoker.workload import Format
+
+PART_FILES = 20_000
+_ROW_BYTES = 16
+
+Numbers = NDArray[np.int64]
+
+
+class Part(Frozen):
+    name: str  # of its file in the catalog's folder
+    files: int
+    bytes: int
+
+
+def write_part(path: Path, files: Sequence[tuple[str, int]]) -> Part:
+    names, sizes = [file[0] for file in files], [file[1] for file in files]
+    text = os.fsencode("\0".join(names)) + b"\0"
+    ends = np.flatnonzero(np.frombuffer(text, np.uint8) == 0) + 1
+    path.write_bytes(np.column_stack([sizes, ends]).astype("<i8").tobytes() + text)
+    return Part(name=path.name, files=len(names), bytes=sum(sizes))
+
+
+def read_part(folder: Path, part: Part, start: int, stop: int) -> list[ListedFile]:
+    row = max(start - 1, 0)  # the row before the first tells where its name starts
+    with open(folder / part.name, "rb", buffering=0) as file:
+        table = np.frombuffer(os.pread(file.fileno(), (stop - row) * _ROW_BYTES, row * _ROW_BYTES), "<i8")
+        begin = int(table[1]) if start else 0
+        text = os.pread(file.fileno(), int(table[-1]) - begin - 1, part.files * _ROW_BYTES + begin)
+    sizes = table[2 * (start - row) :: 2].tolist()
+    return list(itertools.starmap(ListedFile, zip(os.fsdecode(text).split("\0"), sizes, strict=True)))
+
+
+def class_of(name: str) -> str:
+    """Returns the name of the folder that a file lies in."""
+    return name.rpartition("/")[0].rpartition("/")[2]
+
+
+class Catalog(Frozen):
+    folder: Path  # that holds the parts, and that all nodes see
+    format: Format
+    parts: list[Part] = []
+    ignored: int = 0  # files that were listed, and are no part of the dataset
+
+    @cached_property
+    def part_starts(self) -> list[int]:
+        """The number of each part's first file, and then the number of files."""
+        return [0, *itertools.accumulate(part.files for part in self.parts)]
+
+    @property
+    def files(self) -> int:
+        return self.part_starts[-1]
+
+    @property
+    def bytes(self) -> int:
+        return sum(part.bytes for part in self.parts)
+
+    def sizes(self, part: Part) -> Numbers:
+        return np.fromfile(self.folder / part.name, "<i8", 2 * part.files)[::2].copy()
+
+    def read(self, start: int, stop: int, at_once: int = PART_FILES) -> Iterator[ListedFile]:
+        """Yields the files with these numbers, and holds no more than `at_once` of them."""
+        while start < stop:
+            index = bisect_right(self.part_starts, start) - 1
+            first, end = self.part_starts[index], min(stop, self.part_starts[index + 1], start + at_once)
+            yield from read_part(self.folder, self.parts[index], start - first, end - first)
+            start = end
+
+    def __getitem__(self, number: int) -> ListedFile:
+        return next(self.read(number, number + 1))
+
+    def classes(self) -> list[str]:
+        """Returns the names of the class folders. An image's label is its folder's place in this list."""
+        return sorted({class_of(file.name) for file in self.read(0, self.files)})
+
+    def subset(self, numbers: Numbers, name: str) -> "Catalog":
+        """Writes a catalog of some of the files, whose parts' names begin with `name`."""
+        numbers = np.sort(numbers)
+        in_parts = np.split(numbers, np.searchsorted(numbers, self.part_starts[1:-1]))
+
+        def chosen() -> Iterator[ListedFile]:
+            for part, first, wanted in zip(self.parts, self.part_starts, in_parts, strict=False):
+                if len(wanted):
+                    yield from map(read_part(self.folder, part, 0, part.files).__getitem__, wanted - first)
+
+        return write_catalog(self.folder, self.format, chosen(), name)
+
+    def in_name_order(self, folder: Path) -> "Catalog":
+        """Writes a catalog of the same files in `folder`, sorted by name throughout."""
+        parts = (self.read(start, stop, at_once=200) for start, stop in itertools.pairwise(self.part_starts))
+        return write_catalog(folder, self.format, heapq.merge(*parts), "sorted")
+
+
+def write_catalog(folder: Path, file_format: Format, files: Iterable[ListedFile], name: str) -> Catalog:
+    remaining = iter(files)
+    parts: list[Part] = []
+    while some := sorted(itertools.islice(remaining, PART_FILES)):
+        parts.append(write_part(folder / f"{name}.{len(parts)}", some))
+    return Catalog(folder=folder, format=file_format, parts=parts)

@@ -1,0 +1,31 @@
+"""NumPy's archives, with one sample in each."""
+
+import io
+import zipfile
+
+import numpy as np
+
+from stoker.data.formats.base import FileFormat
+from stoker.data.manifest import Recipe
+
+
+class Npz(FileFormat):
+    title = "npz"
+    extensions = ("npz",)
+
+    def verify(self, sample: bytes) -> None:
+        try:
+            if damaged := zipfile.ZipFile(io.BytesIO(sample)).testzip():
+                raise ValueError(f"the checksum of {damaged} is wrong")
+        except zipfile.BadZipFile as error:
+            raise ValueError(error) from None
+
+    def make_sample(self, recipe: Recipe, size_bytes: int, rng: np.random.Generator) -> bytes:
+        output = io.BytesIO()
+        np.savez(
+            output, x=np.frombuffer(rng.bytes(size_bytes), np.uint8), y=rng.integers(recipe.classes, size=1)
+        )
+        return output.getvalue()
+
+
+FORMAT = Npz()

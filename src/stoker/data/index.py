@@ -1,0 +1,70 @@
+"""Where each sample of a file starts. The nodes find that in parallel, and keep it in the job's own folder."""
+
+import hashlib
+import itertools
+import os
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from stoker.cluster import agent
+from stoker.data import watchdog
+from stoker.data.catalog import Catalog, Numbers
+from stoker.data.formats import format_named
+from stoker.data.formats.base import CannotSplit
+from stoker.data.meter import Meter
+from stoker.data.source import Corrupt, Extent, ListedFile, Place, connect
+from stoker.schema import Frozen
+
+PEEKED_SAMPLES = 16
+
+
+class Indexed(Frozen):
+    samples: list[int] = []  # in each file
+    obstacle: str | None = None  # why a file cannot be indexed
+
+
+def _path(catalog: Catalog, name: str) -> Path:
+    return catalog.folder / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}.index"
+
+
+def offsets_of(catalog: Catalog, name: str) -> Numbers:
+    return np.fromfile(_path(catalog, name), "<i8")
+
+
+def index_files(data: Place, catalog: Catalog, starts: list[int], timeout_s: float) -> Indexed:
+    """Indexes this node's files, which run from its entry in `starts` to the next. None is indexed twice."""
+    start, stop = starts[agent.index() : agent.index() + 2]
+    file_format, samples = format_named(catalog.format), [0] * (stop - start)
+
+    def index(meter: Meter, position: int, listed: ListedFile) -> None:
+        if not (path := _path(catalog, listed.name)).exists():
+            with closing(meter.open(listed.name, random=True)) as file:
+                offsets = np.fromiter(file_format.sample_offsets(meter, file, listed.whole), "<i8")
+            path.write_bytes(offsets.tobytes())
+        samples[position] = path.stat().st_size // 8
+
+    files = catalog.read(start, stop)
+    try:
+        watchdog.each_file(connect(data), files, index, "indexing {}".format, timeout_s, agent.progress)
+    except CannotSplit as error:
+        return Indexed(obstacle=str(error))
+    return Indexed(samples=samples)
+
+
+def peek_at_sample_size(data: Place, catalog: Catalog, timeout_s: float) -> float | None:
+    """Returns the mean size of the first few samples, or None if the first file cannot be indexed."""
+    name, size = catalog[0]
+    meter = Meter(connect(data), 4096)
+
+    def peek() -> float:
+        with closing(meter.open(name, random=True)) as file:
+            offsets = format_named(catalog.format).sample_offsets(meter, file, Extent(name, 0, size))
+            first = list(itertools.islice(itertools.chain(offsets, [size]), PEEKED_SAMPLES + 1))
+        return (first[-1] - first[0]) / (len(first) - 1)
+
+    try:
+        return watchdog.within(timeout_s, f"reading {name}", peek)
+    except (CannotSplit, Corrupt, OSError):  # the run will name any damage
+        return None

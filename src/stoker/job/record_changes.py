@@ -1,0 +1,31 @@
+"""The fields of a record that a running job may set, so that mypy checks each change."""
+
+from datetime import datetime
+from typing import Literal, TypedDict
+
+from stoker.measurement import Experiment, Measurement
+from stoker.probe_result import ProbeResult
+from stoker.record import DarshanFacts, Dataset, Leftover, Node, Settings, Staging, StorageFacts, Validation
+
+
+class RecordChanges(TypedDict, total=False):
+    kind: Literal["run", "probe", "validation"]
+    status: Literal["ok", "failed", "cancelled"]
+    error: str | None
+    finished: datetime
+    nodes: list[Node]
+    ranks: int
+    versions: dict[str, str]
+    settings: Settings | None
+    storage: StorageFacts
+    dataset: Dataset
+    staging: Staging
+    other_retries: int
+    measurement: Measurement
+    quiet: Measurement
+    experiments: list[Experiment]
+    darshan: DarshanFacts
+    probe: ProbeResult
+    validation: Validation
+    notes: list[str]
+    left: list[Leftover]

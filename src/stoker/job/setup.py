@@ -1,0 +1,81 @@
+"""Connects to the nodes, and brings a storage up on them. Runs and probes both begin this way."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from stoker.cluster import host
+from stoker.cluster.allocation import Allocation
+from stoker.cluster.nodes import Nodes, connect
+from stoker.data.cache import Caches
+from stoker.data.source import Place
+from stoker.data.sources import retry
+from stoker.errors import Cancelled, SetupError, StokerError
+from stoker.job.journal import Journal
+from stoker.record import StorageFacts
+from stoker.site import Site
+from stoker.storage.base import Storage
+from stoker.storage.counting import EpochCounters
+
+
+@contextmanager
+def on_nodes(
+    journal: Journal, site: Site, allocation: Allocation, dry_run: bool = False
+) -> Iterator[tuple[Nodes, ExitStack]]:
+    """Gives the nodes, and a stack whose contents come down however the job ends.
+
+    Before anything comes down, the record holds the error and what is up, in case the job is killed meanwhile.
+    """
+    if allocation.other_components:
+        journal.note("this is a heterogeneous job, and Stoker uses only the nodes of its first component")
+    with connect(allocation, dry_run, site.timeouts) as nodes, ExitStack() as last, ExitStack() as stack:
+
+        def note_leftovers() -> None:
+            journal.update(left=nodes.leftovers())
+
+        def begin_taking_down() -> None:
+            last.enter_context(journal.stage("taking down"))
+            note_leftovers()
+
+        last.callback(note_leftovers)
+        nodes.on_failure.append(lambda error: journal.fail(error, left=nodes.leftovers()))
+        with nodes.undoing(begin_taking_down):
+            journal.update(nodes=list(nodes.call(host.describe, journal.work).values()))
+            yield nodes, stack
+    if left := journal.record.left:  # a node's own clean-up, after a signal, raises no error here
+        raise StokerError("\n".join(each.describe() for each in left))
+
+
+def bring_up(journal: Journal, nodes: Nodes, stack: ExitStack, storage: Storage, name: str | None) -> Place:
+    journal.update(storage=StorageFacts(name=name, kind=storage.kind, stand_in=storage.stand_in))
+    with journal.stage("bringing up the storage"):
+        root = stack.enter_context(storage.up(nodes))
+
+    def name_the_fault(error: BaseException) -> None:
+        if isinstance(error, StokerError) and not isinstance(error, Cancelled | SetupError):
+            with suppress(StokerError):
+                if fault := storage.fault(nodes, root, str(error)):
+                    error.args = (f"{fault}\n{error}",)
+                    journal.fail(error)
+
+    nodes.on_failure.append(name_the_fault)
+    stack.callback(nodes.on_failure.remove, name_the_fault)
+    stack.enter_context(nodes.undoing(lambda: None))  # for an error in the clean-up of what is on the storage
+    return root
+
+
+def describe(
+    journal: Journal, nodes: Nodes, storage: Storage, place: Place, counted: EpochCounters | None = None
+) -> None:
+    facts = storage.describe(nodes, place)
+    counters = facts.counters | {
+        name: f"{total:,}" for name, total in (counted.totals if counted else {}).items()
+    }
+    facts = facts.with_changes(name=journal.record.storage.name, counters=counters)
+    of_staging = journal.record.staging.retries if journal.record.staging else 0
+    journal.update(storage=facts, other_retries=sum(nodes.call(retry.all_retries).values()) - of_staging)
+
+
+def caches_of(storage: Storage, nodes: Nodes, site: Site) -> Caches:
+    caches = storage.caches(nodes)
+    commands = [*caches.node_commands, *filter(None, [site.drop_caches])]
+    return caches.with_changes(node_commands=commands, why_warm=storage.why_warm(site))

@@ -1,0 +1,31 @@
+"""A rank's part of the dataset."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stoker.data.catalog import Catalog
+from stoker.data.dealing import Deal
+from stoker.data.formats import format_named
+from stoker.data.formats.base import FileFormat
+from stoker.data.source import Extent
+from stoker.ranks.plan import RankPlan
+from stoker.ranks.world import World
+
+
+@dataclass(frozen=True)
+class Share:
+    catalog: Catalog
+    format: FileFormat
+    extents: Sequence[Extent]
+
+    def classes(self, world: World) -> list[str]:
+        """Returns the class folders of the whole dataset. Every rank must call it."""
+        mine = self.catalog.classes() if self.format.labelled_by_folder and world.rank == 0 else []
+        world.barrier()
+        classes: list[str] = world.comm.bcast(mine)
+        return classes
+
+
+def my_share(world: World, plan: RankPlan) -> Share:
+    deal = Deal.load(plan.deal_file)
+    return Share(deal.catalog, format_named(deal.catalog.format), deal.share(world.rank))

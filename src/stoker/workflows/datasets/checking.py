@@ -1,0 +1,75 @@
+"""`stoker data check`."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.data import manifest
+from stoker.data.catalog import PART_FILES, Catalog
+from stoker.data.formats import format_named
+from stoker.data.listing import list_here
+from stoker.data.loaders import loader_named
+from stoker.data.loaders.base import Sample, image_decoder
+from stoker.data.source import FILE_READ_BYTES, URL_READ_BYTES, Place, connect
+from stoker.errors import StokerError
+from stoker.log import Every, say
+from stoker.record import Settings
+from stoker.storage import find_data, load_checked_site
+from stoker.units import format_size
+from stoker.workload import Format
+
+
+@dataclass(frozen=True)
+class Checked:
+    format: Format
+    files: int
+    samples: int
+    bytes: int
+    ignored_files: int
+
+
+def _read_all(data: Place, catalog: Catalog, decode: bool) -> int:
+    """Returns the number of samples."""
+    file_format, source = format_named(catalog.format), connect(data)
+    read_bytes = URL_READ_BYTES if data.scheme else FILE_READ_BYTES
+    settings = Settings(workload="", batch_size=64, read_bytes=read_bytes, read_threads=8)
+
+    def verify(sample: Sample) -> Sample:
+        name, content = sample
+        try:
+            file_format.verify(content)
+        except ValueError as error:
+            raise StokerError(f"{name}: {error}") from None
+        return name, b""
+
+    look = image_decoder(file_format, 1) if decode and file_format.encoding != "other" else verify
+    progress, samples, earlier_bytes = Every(5), 0, 0
+    for start in range(0, catalog.files, PART_FILES):
+        extents = [file.whole for file in catalog.read(start, min(start + PART_FILES, catalog.files))]
+        loader = loader_named(settings.loader)(source, extents, file_format, settings, decode=look)
+        for batch in loader.batches([0]):
+            samples += len(batch)
+            if progress.due():
+                say(f"checked {format_size(earlier_bytes + loader.bytes)} of {format_size(catalog.bytes)}")
+        earlier_bytes += loader.bytes
+    return samples
+
+
+def check(name: str, site_name: str | None, decode: bool) -> Checked:
+    """Reads every sample, and raises a StokerError at the first that is damaged."""
+    site = load_checked_site(site_name)
+    os.environ.update(site.environment)
+    data = find_data(site, name)
+    with tempfile.TemporaryDirectory(prefix="stoker-catalog-") as scratch:
+        found = list_here(data, Path(scratch))
+        samples = _read_all(data, found, decode)
+    made = None if data.scheme else manifest.load(Path(data.url))
+    if made and made.bytes is None:
+        raise StokerError(f"{data.url} is unfinished: repeat the `stoker data make` that began it")
+    if made and (made.recipe.files, made.bytes) != (found.files, found.bytes):
+        raise StokerError(
+            f"{data.url} was made with {made.recipe.files:,} files of {made.bytes:,} bytes in all, "
+            f"and now has {found.files:,} of {found.bytes:,}"
+        )
+    return Checked(found.format, found.files, samples, found.bytes, found.ignored)
