@@ -4,21 +4,18 @@ from stoker.record import Limit, Record
 from stoker.units import format_rate
 
 SMALL_FILE_BYTES = 1_000_000
-OBJECT_STORES = {"s3", "gcs", "gs", "azure", "az"}
 
 PACK = "Pack the files into shards of 100 MB or more: `stoker data make SHARDS --pack FOLDERS`."
 STAGE = "Stage the data to the nodes' own disks (a storage of kind local, or BeeOND)."
 CACHE = "Put a node-local cache in front of the store (a storage of kind fuse), so that only the first epoch pays."
 
 _BY_STORAGE: dict[tuple[Limit, str], str] = {
-    (
-        "bandwidth",
-        "beeond",
-    ): "Give BeeOND more nodes or faster disks, and stripe over all its targets (stripe_count).",
-    (
-        "bandwidth",
-        "lustre",
-    ): "Stripe the files over more OSTs (stripe_count); if they cover all already, add OSTs.",
+    ("bandwidth", "beeond"): (
+        "Give BeeOND more nodes or faster disks, and stripe over all its targets (stripe_count)."
+    ),
+    ("bandwidth", "lustre"): (
+        "Stripe the files over more OSTs (stripe_count); if they cover all already, add OSTs."
+    ),
     ("bandwidth", "hdfs"): "Add DataNodes: their network links add up to the ceiling.",
     ("bandwidth", "local"): "Stripe several disks in each node, or use faster ones.",
     ("bandwidth", "fuse"): "Preload the cache, and keep it on a fast disk that holds the node's whole share.",
@@ -29,10 +26,12 @@ _BY_STORAGE: dict[tuple[Limit, str], str] = {
     ("latency", "object"): CACHE,
     ("throttling", "hdfs"): "Look for a dead DataNode or a busy NameNode: each failover counts as a retry.",
     ("unknown", "fuse"): "Preload the cache. To learn what limits the store, run on its URL with no cache.",
-    (
-        "throttling",
-        "object",
-    ): "Spread the objects over more prefixes, or ask the provider for a higher request rate.",
+    ("throttling", "object"): (
+        "Spread the objects over more prefixes, or ask the provider for a higher request rate."
+    ),
+}
+_IF_STILL_WARM = {
+    "beeond": "Repeat it with --direct, which bypasses the caches of BeeOND's servers and needs no root."
 }
 _GENERAL: dict[Limit, list[str]] = {
     "iops": ["Use storage rated for more IOPS; more MB/s would not help."],
@@ -55,10 +54,9 @@ _GENERAL: dict[Limit, list[str]] = {
 
 
 def _family(record: Record) -> str:
-    """Data read in place is known by its mount."""
+    """Returns the key of the storage's own advice. A plain folder is known by its mount's type."""
     storage = record.storage
-    mounted = storage.mount.type if storage.mount and storage.kind == "folder" else storage.kind
-    return "object" if mounted in OBJECT_STORES else mounted.partition(".")[0]
+    return storage.traits.advice_family or (storage.mount.type.partition(".")[0] if storage.mount else "")
 
 
 def _about_reading(limit: Limit, record: Record) -> list[str]:
@@ -84,10 +82,9 @@ def _about_reading(limit: Limit, record: Record) -> list[str]:
 def _about_caches(record: Record) -> list[str]:
     """Where BeeOND's servers could not be emptied, this comes before any advice that rests on the warm figures."""
     settings = record.settings
-    evicted_in_vain = settings and settings.cache == "cold" and not settings.direct
-    if evicted_in_vain and record.storage.kind == "beeond" and record.measurement.cache == "warm":
-        return ["Repeat it with --direct, which bypasses the caches of BeeOND's servers and needs no root."]
-    return []
+    evicted = settings and settings.cache == "cold" and not settings.direct
+    advice = _IF_STILL_WARM.get(_family(record))
+    return [advice] if advice and evicted and record.measurement.cache == "warm" else []
 
 
 def advice_for(limit: Limit, record: Record) -> list[str]:
@@ -97,9 +94,8 @@ def advice_for(limit: Limit, record: Record) -> list[str]:
         return (
             [] if cold else advice or ["Repeat it with caches proved cold before you rely on this storage."]
         )
-    family = _family(record)
     advice += _about_reading(limit, record)
-    advice += filter(None, [_BY_STORAGE.get((limit, family))])
+    advice += filter(None, [_BY_STORAGE.get((limit, _family(record)))])
     advice += _GENERAL.get(limit, [])
     if (
         limit == "bandwidth"
@@ -110,7 +106,7 @@ def advice_for(limit: Limit, record: Record) -> list[str]:
     on_disk = record.storage.mount and record.storage.mount.source.startswith("/dev/")
     if (
         limit in ("bandwidth", "iops", "latency", "metadata")
-        and family not in ("local", "beeond")
+        and record.storage.traits.location != "nodes"
         and not on_disk
     ):
         advice.append(STAGE)

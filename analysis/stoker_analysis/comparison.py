@@ -8,7 +8,7 @@ from statistics import variance
 from stoker.schema import Frozen
 from stoker.units import format_number
 from stoker_analysis.conditions import label
-from stoker_analysis.scaling import Point
+from stoker_analysis.scaling import ScalingPoint
 from stoker_analysis.words import count, percent
 
 USUAL_NOISE = 0.03  # of a run that was not repeated
@@ -38,7 +38,7 @@ def clearly_different(first: Sequence[float], second: Sequence[float]) -> bool:
     return gap > critical * noise * math.sqrt(1 / len(first) + 1 / len(second))
 
 
-def _compare(key: str, fast: Point, slow: Point) -> Comparison:
+def _compare(key: str, fast: ScalingPoint, slow: ScalingPoint) -> Comparison:
     first, second = label(fast.conditions, [key]), label(slow.conditions, [key])
     ratio = fast.samples_per_s / slow.samples_per_s
     clear = clearly_different(fast.repeats, slow.repeats)
@@ -69,7 +69,7 @@ def _compare(key: str, fast: Point, slow: Point) -> Comparison:
     )
 
 
-def comparisons_of(points: Sequence[Point]) -> list[Comparison]:
+def comparisons_of(points: Sequence[ScalingPoint]) -> list[Comparison]:
     """The fastest against each of the others, at the largest size first."""
     groups = defaultdict(list)
     for point in points:

@@ -15,7 +15,7 @@ RETRIED_SHARE = 0.01
 SATURATED = 0.85
 A_WHOLE_CORE = 0.7  # as much of one as a rank gets on a busy node
 
-Finding = tuple[Limit, str]
+_Cause = tuple[Limit, str]
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def _per_s(rate: float, what: str = "samples") -> str:
     return f"{format_number(rate)} {what}/s"
 
 
-def _throttling(case: _Case) -> Finding | None:
+def _throttling(case: _Case) -> _Cause | None:
     reads = case.run.reads
     if reads.retries and reads.retries >= RETRIED_SHARE * reads.reads:
         return (
@@ -65,7 +65,7 @@ def _laggard(values: Sequence[float]) -> int | None:
     return lowest if values[lowest] < median([*values[:lowest], *values[lowest + 1 :]]) / 2 else None
 
 
-def _straggler(case: _Case) -> Finding | None:
+def _straggler(case: _Case) -> _Cause | None:
     """The others wait for it, and it is slow by itself too."""
     ranks = case.run.ranks
     slow = _laggard([rank.peer_wait_s for rank in ranks])
@@ -85,7 +85,7 @@ def _straggler(case: _Case) -> Finding | None:
     return None
 
 
-def _between_training_ranks(case: _Case) -> Finding | None:
+def _between_training_ranks(case: _Case) -> _Cause | None:
     run = case.run
     idle_share = 1 - (run.gpu_busy or 0)
     # A sum, since any one rank's wait holds all up.
@@ -102,7 +102,7 @@ def _between_training_ranks(case: _Case) -> Finding | None:
     return "network", f"{found}: the time goes to the gradients' allreduce"
 
 
-def _between_ranks(case: _Case) -> Finding | None:
+def _between_ranks(case: _Case) -> _Cause | None:
     """The GPUs would starve with no storage at all."""
     if case.settings.mode == "train":
         return _between_training_ranks(case)
@@ -116,7 +116,7 @@ def _between_ranks(case: _Case) -> Finding | None:
     return "client", f"{found}: this machine cannot keep {len(ranks)} ranks in step"
 
 
-def _decoding_in_training(case: _Case) -> Finding | None:
+def _decoding_in_training(case: _Case) -> _Cause | None:
     waited_s = sum(rank.input_wait_s for rank in case.run.ranks)
     for_reader_s = sum(rank.reader_wait_s for rank in case.run.ranks)
     copying_s = sum(rank.copy_wait_s for rank in case.run.ranks)
@@ -130,7 +130,7 @@ def _decoding_in_training(case: _Case) -> Finding | None:
     return None
 
 
-def _processors(case: _Case) -> Finding | None:
+def _processors(case: _Case) -> _Cause | None:
     """Comes before any finding against the storage, so that it is never blamed for a CPU."""
     cached, reads = case.tried["cached"], case.tried["reads_only"]
     limit: Limit = "decode" if case.settings.decode else "client"
@@ -152,7 +152,7 @@ def _processors(case: _Case) -> Finding | None:
     return "unknown", f"{both}: neither is slow enough to explain the run"
 
 
-def _storage(case: _Case) -> Finding:
+def _storage(case: _Case) -> _Cause:
     base, threads, opens = case.tried["reads_only"], case.tried["more_threads"], case.tried["opens_only"]
     alone = f"reading alone gives {format_rate(base.bytes_per_s)} in {_per_s(base.reads_per_s, 'reads')}"
     if opens.opens_per_s < CLEARLY * base.opens_per_s:
@@ -189,15 +189,17 @@ def _link_is_full(record: Record) -> bool:
 def _against_limits(record: Record) -> list[str]:
     """What the nodes did, beside the limits that the site config states."""
     loads, storage = record.measurement.loads, record.storage
-    disks = len(record.nodes) if storage.kind == "local" else 1  # the site config states one node's
+    volumes = storage.traits.volumes(len(record.nodes))
     lines = []
     if storage.bandwidth and (read := record.measurement.bytes_per_s):
         lines.append(
-            f"the run read {format_rate(read)}, against a stated {format_rate(disks * storage.bandwidth)}"
+            f"the run read {format_rate(read)}, against a stated {format_rate(volumes * storage.bandwidth)}"
         )
     if storage.iops:
         made = record.measurement.reads.reads / record.measurement.seconds
-        lines.append(f"the run made {_per_s(made, 'reads')}, against a stated {disks * storage.iops:,} IOPS")
+        lines.append(
+            f"the run made {_per_s(made, 'reads')}, against a stated {volumes * storage.iops:,} IOPS"
+        )
     if loads:
         link = record.node_network_bytes_per_s
         lines.append(
@@ -209,7 +211,7 @@ def _against_limits(record: Record) -> list[str]:
     return lines
 
 
-def _disturbed(case: _Case) -> Finding | None:
+def _disturbed(case: _Case) -> _Cause | None:
     """The quiet run is the experiment: only the writes differ."""
     quiet = case.record.quiet
     if quiet and (quiet.gpu_busy or 0) >= case.settings.busy_threshold:
@@ -220,12 +222,12 @@ def _disturbed(case: _Case) -> Finding | None:
     return None
 
 
-def _cause(case: _Case) -> Finding:
+def _cause(case: _Case) -> _Cause:
     if finding := _disturbed(case):
         return finding
     if case.record.quiet:
         case = _Case(case.record, case.settings, case.record.quiet, case.tried)
-    tests: list[Callable[[_Case], Finding | None]] = [
+    tests: list[Callable[[_Case], _Cause | None]] = [
         _throttling,
         _straggler,
         _between_ranks,

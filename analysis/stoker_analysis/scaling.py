@@ -15,7 +15,7 @@ from stoker_analysis.diagnosis import diagnose
 KNEE_EFFICIENCY = 0.8
 
 
-class Point(Frozen):
+class ScalingPoint(Frozen):
     """The means over the repeats of one run."""
 
     label: str
@@ -39,7 +39,7 @@ class Point(Frozen):
 
 class Curve(Frozen):
     label: str
-    points: list[Point]
+    points: list[ScalingPoint]
     ideal_samples_per_s: list[float]  # the smallest run's rate for each GPU, kept up
     efficiency: list[float]
     knee_gpus: int | None  # the last size that scaled well; None if all did
@@ -55,7 +55,7 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def _point(conditions: dict[str, str], runs: Sequence[tuple[Record, Summary | None]]) -> Point:
+def _point(conditions: dict[str, str], runs: Sequence[tuple[Record, Summary | None]]) -> ScalingPoint:
     measurements = [record.measurement for record, _ in runs]
     rates = [each.samples_per_s or 0 for each in measurements]
     limits = [diagnose(record).limit for record, _ in runs]
@@ -68,7 +68,7 @@ def _point(conditions: dict[str, str], runs: Sequence[tuple[Record, Summary | No
         whole = [summary for _, summary in runs if summary and summary.files and not summary.partial]
         return _mean((seconds(summary) or 0) / summary.ranks for summary in whole)
 
-    return Point(
+    return ScalingPoint(
         label=label(conditions, list(conditions)),
         conditions=conditions,
         gpus=runs[0][0].ranks,
@@ -85,7 +85,7 @@ def _point(conditions: dict[str, str], runs: Sequence[tuple[Record, Summary | No
     )
 
 
-def points_of(runs: Sequence[tuple[Record, Summary | None]]) -> list[Point]:
+def points_of(runs: Sequence[tuple[Record, Summary | None]]) -> list[ScalingPoint]:
     runs = [run for run in runs if measured(run[0])]
     conditions = [conditions_of(record) for record, _ in runs]
     shapes = [(record.ranks, len(record.nodes)) for record, _ in runs]
@@ -107,7 +107,7 @@ def points_of(runs: Sequence[tuple[Record, Summary | None]]) -> list[Point]:
     return [_point(dict(key), groups[key, ranks]) for key, ranks in ordered]
 
 
-def curves_of(points: Sequence[Point]) -> list[Curve]:
+def curves_of(points: Sequence[ScalingPoint]) -> list[Curve]:
     groups = defaultdict(list)
     for point in points:
         groups[tuple(point.conditions.items())].append(point)

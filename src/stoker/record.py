@@ -5,7 +5,7 @@ import secrets
 from pathlib import Path
 from typing import Literal
 
-from pydantic import AwareDatetime, ValidationError
+from pydantic import AwareDatetime, Field, ValidationError
 
 from stoker.errors import SetupError
 from stoker.measurement import CacheState, Experiment, Measurement
@@ -81,9 +81,36 @@ class Mount(Frozen):
     options: str = ""
 
 
+class StorageTraits(Frozen):
+    """A kind of storage declares these, so that the analysis need not know the kind by name."""
+
+    # On "nodes" it is made of the job's own disks, and grows with the job. The nodes' links limit only "network".
+    location: Literal["nodes", "network", "unknown"] = "network"
+    limits_per_node: bool = False  # the stated bandwidth, IOPS and burst credits are those of one node
+    metadata_grows: bool = False  # on the nodes, each further node adds metadata capacity too
+    advice_family: str | None = None  # selects the advice; None leaves that to the mount's file system type
+
+    def volumes(self, nodes: int) -> int:
+        """Returns how many times the stated limits apply to a job on this many nodes."""
+        return nodes if self.limits_per_node else 1
+
+
+def _traits_from_kind(kind: str) -> StorageTraits:
+    """Supplies the traits of a record from before they were recorded. A new kind does not belong here."""
+    released: dict[str, dict[str, object]] = {
+        "folder": {"location": "unknown", "advice_family": None},
+        "local": {"location": "nodes", "limits_per_node": True, "metadata_grows": True},
+        "beeond": {"location": "nodes"},
+        "fuse": {"location": "unknown"},
+        **{name: {"advice_family": "object"} for name in ("s3", "gcs", "gs", "azure", "az")},
+    }
+    return StorageTraits.model_validate({"advice_family": kind} | released.get(kind, {}))
+
+
 class StorageFacts(Frozen):
     name: str | None = None  # None for --data read in place
     kind: str = "folder"
+    traits: StorageTraits = Field(default_factory=lambda fields: _traits_from_kind(fields["kind"]))
     stand_in: bool = False
     mount: Mount | None = None
     details: dict[str, str] = {}  # stripes, servers, replication

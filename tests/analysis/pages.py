@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from stoker.measurement import Checkpoint
 from stoker.record import Dataset, Mount, Node, Staging
 from stoker.site import Site
+from stoker.storage import configured_facts
 from stoker_analysis.capacity.plan import make_plan
 from stoker_analysis.capacity.question import Question
 from stoker_analysis.history.check import check_results
@@ -91,7 +92,8 @@ def plan(folder, name):
         "st1": {"kind": "folder", "bandwidth": "500MB/s", "iops": 500, "burst": burst},
     }
     site = Site(name=name, gpus={"price_per_hour": 3}, storages=storages)
-    return plan_page(make_plan(Question(gpu_rate=525, sample_size="100kB"), site=site))
+    question = Question(gpu_rate=525, sample_size="100kB")
+    return plan_page(make_plan(question, site=site, configured=configured_facts(site)))
 
 
 def trend(folder, name):

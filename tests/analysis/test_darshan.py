@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from stoker_analysis.darshan import summarize
 from stoker_analysis.darshan.child import summary_of
-from stoker_analysis.darshan.summary import Request
+from stoker_analysis.darshan.summary import SummaryRequest
 from stoker_analysis.darshan.timeline import spread
 from tests.analysis import records
 from tests.analysis.logs import EXAMPLES, PYDARSHAN, REAL, reading, write_log
@@ -23,7 +23,7 @@ MB = 10**6
 @pytest.fixture
 def read(tmp_path):
     """In this process, which is safe for sound logs."""
-    return lambda *logs, **more: summary_of(Request(logs=list(map(str, logs)), **more), tmp_path)
+    return lambda *logs, **more: summary_of(SummaryRequest(logs=list(map(str, logs)), **more), tmp_path)
 
 
 @pytest.fixture
@@ -242,7 +242,9 @@ def test_a_cut_or_damaged_log_is_refused_or_exact_and_never_a_silent_zero(tmp_pa
     damaged += [whole[:at] + b"\1" + whole[at + 1 :] for at in (32, 41, 64, 72, 73, 216)]  # the header's map
     for number, content in enumerate(cut + damaged):
         (tmp_path / f"{number}").write_bytes(content)
-    found = summarize([Request(logs=[str(tmp_path / f"{number}")]) for number in range(len(cut + damaged))])
+    found = summarize(
+        [SummaryRequest(logs=[str(tmp_path / f"{number}")]) for number in range(len(cut + damaged))]
+    )
     assert [each.logs for each in found[: len(cut)]] == [0] * len(cut)
     for each in found:
         assert (each.bytes_read, len(each.unreadable)) in ((30925812, 0), (None, 1))
@@ -253,7 +255,7 @@ def test_a_log_that_takes_the_library_down_costs_no_other(tmp_path):
     bad = bytearray(gzip.decompress(good.read_bytes()))  # its regions are not compressed, so have no checksum
     bad[40:48] = (20).to_bytes(8, "little")  # the names now end within a name
     (tmp_path / "bad.darshan").write_bytes(bad)
-    (found,) = summarize([Request(logs=[str(tmp_path / "bad.darshan"), str(good)])])
+    (found,) = summarize([SummaryRequest(logs=[str(tmp_path / "bad.darshan"), str(good)])])
     assert (found.bytes_read, found.partial) == (7731758, True)
     assert len(found.unreadable) == 1 and "bad.darshan: a damaged Darshan log" in found.unreadable[0]
 

@@ -55,28 +55,31 @@ def _restated(facts: StorageFacts, spec: StorageSpec | None, question: Question)
     """Flags outrank today's site config, which outranks what a record kept of it."""
     if (question.burst_credits is None) != (question.burst_accrual is None):
         raise SetupError("give both --burst-credits and --burst-accrual")
-    stated = {key: getattr(spec, key, None) for key in ("bandwidth", "iops", "burst", "price_per_hour")}
-    asked = {
-        "bandwidth": question.bandwidth,
-        "iops": question.iops,
-        "burst": question.burst_accrual
-        and Burst(accrual=question.burst_accrual, credits=question.burst_credits or 0),
-    }
-    return facts.with_changes(**{k: v for each in (stated, asked) for k, v in each.items() if v is not None})
+    stated = spec or facts
+    burst = stated.burst or facts.burst
+    if question.burst_accrual:
+        burst = Burst(accrual=question.burst_accrual, credits=question.burst_credits or 0)
+    return facts.with_changes(
+        bandwidth=question.bandwidth or stated.bandwidth or facts.bandwidth,
+        iops=question.iops or stated.iops or facts.iops,
+        burst=burst,
+        price_per_hour=facts.price_per_hour if stated.price_per_hour is None else stated.price_per_hour,
+    )
 
 
 def candidates(
-    question: Question, site: Site, runs: Sequence[Record], probes: Sequence[Record]
+    question: Question,
+    site: Site,
+    configured: Sequence[StorageFacts],
+    runs: Sequence[Record],
+    probes: Sequence[Record],
 ) -> list[Candidate]:
     if runs or probes:
         found = _measured(runs, probes)
     elif (question.bandwidth or question.iops) and not question.storage:
         found = [Candidate("the spec sheet", StorageFacts())]
     else:
-        found = [
-            Candidate(name, StorageFacts(name=name, kind=entry.kind, stand_in=entry.stand_in))
-            for name, entry in site.storages.items()
-        ]
+        found = [Candidate(facts.name or facts.kind, facts) for facts in configured]
     if question.storage:
         names = [each.facts.name or each.name for each in found]
         found = [each for each, name in zip(found, names, strict=True) if name == question.storage]

@@ -13,9 +13,6 @@ from stoker_analysis.capacity.model import Ceiling, Demand, shared_ceiling, stat
 from stoker_analysis.capacity.question import Question
 from stoker_analysis.words import count
 
-ON_THE_NODES = {"local", "beeond"}
-_PERHAPS_ON_THE_NODES = ON_THE_NODES | {"folder", "fuse"}
-
 
 @dataclass(frozen=True)
 class Cluster:
@@ -40,28 +37,31 @@ def cluster_of(gpus: int, site: Site, runs: Sequence[Record]) -> Cluster:
 def _times(ceiling: Ceiling, factor: float, why: str) -> Ceiling:
     if factor == 1 or ceiling.for_each_gpus:
         return ceiling
-    changes = {"samples_per_s": ceiling.samples_per_s * factor, "scaled": not ceiling.stated}
-    return ceiling.with_changes(**changes, source=f"{ceiling.source}, {why}")
+    return ceiling.with_changes(
+        samples_per_s=ceiling.samples_per_s * factor,
+        scaled=not ceiling.stated,
+        source=f"{ceiling.source}, {why}",
+    )
 
 
 def _measured(candidate: Candidate, demand: Demand, nodes: int) -> list[Ceiling]:
     """The nodes' own disks grow in number with the nodes. BeeOND's metadata servers do not."""
-    kind, records = candidate.facts.kind, candidate.records
-    if kind not in ON_THE_NODES:
+    traits, records = candidate.facts.traits, candidate.records
+    if traits.location != "nodes":
         return measured_ceilings(records, demand)
     for size in sorted(
         {len(r.nodes) for r in records if r.nodes}, key=lambda n: (abs(math.log(n / nodes)), -n)
     ):
         if found := measured_ceilings([record for record in records if len(record.nodes) == size], demand):
             why = f"scaled from {count(size, 'node')} to {nodes:,}"
-            fixed = "metadata" if kind == "beeond" else None
+            fixed = None if traits.metadata_grows else "metadata"
             return [each if each.limit == fixed else _times(each, nodes / size, why) for each in found]
     return []
 
 
 def _link(candidate: Candidate, demand: Demand, cluster: Cluster) -> list[Ceiling]:
     link = cluster.link_bytes_per_s
-    if not link or candidate.facts.kind in _PERHAPS_ON_THE_NODES:
+    if not link or candidate.facts.traits.location != "network":
         return []
     cold = [record for record in candidate.records if record.measurement.cache != "warm"]
     if any((record.measurement.bytes_per_s or 0) > link * len(record.nodes) for record in cold):
@@ -90,7 +90,7 @@ def ceilings_of(
     facts, what_if = candidate.facts, question.bandwidth or question.iops
     measured = _measured(candidate, demand, cluster.nodes)
     stated = stated_ceilings(demand, facts.bandwidth, facts.iops)
-    if facts.kind == "local" and not what_if:
+    if facts.traits.limits_per_node and not what_if:
         stated = [_times(each, cluster.nodes, f"on each of {cluster.nodes:,} nodes") for each in stated]
     notes = []
     if warm := sum(bool(r.measurement.epochs) and r.measurement.cache == "warm" for r in candidate.records):
@@ -101,9 +101,8 @@ def ceilings_of(
         return stated and stated + _link(candidate, demand, cluster), notes
     shared = shared_ceiling(measured)
     if what_if:  # the flags stand for the storage
-        return [each for each in measured if each.for_each_gpus] + stated + _link(
-            candidate, demand, cluster
-        ), notes
+        per_gpu = [each for each in measured if each.for_each_gpus]
+        return per_gpu + stated + _link(candidate, demand, cluster), notes
     # A probe's reads are larger than the workload's, so only a run can overrule the stated IOPS.
     runs = replace(candidate, records=[record for record in candidate.records if not record.probe])
     by_runs = _measured(runs, demand, cluster.nodes)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from stoker.errors import SetupError
-from stoker.record import Record
+from stoker.record import Record, StorageFacts
 from stoker.schema import Frozen
 from stoker.site import Site
 from stoker.units import format_rate
 from stoker_analysis.capacity.burst import Budget, budget
 from stoker_analysis.capacity.candidates import Candidate, candidates
-from stoker_analysis.capacity.ceilings import ON_THE_NODES, Cluster, ceilings_of, cluster_of
+from stoker_analysis.capacity.ceilings import Cluster, ceilings_of, cluster_of
 from stoker_analysis.capacity.model import (
     Ceiling,
     Demand,
@@ -36,7 +36,7 @@ class Option(Prediction):
     notes: list[str]
 
 
-class Plan(Frozen):
+class CapacityPlan(Frozen):
     demand: Demand
     needed_bytes_per_s: float  # to keep the GPUs fully busy
     target_samples_per_s: float
@@ -76,8 +76,10 @@ def _option(
     now = predict(demand, ceilings, gpus)
     credits = after = None
     if facts.burst:
-        volumes = cluster.nodes if facts.kind == "local" else 1
-        burst = facts.burst.with_changes(**{key: volumes * value for key, value in facts.burst})
+        volumes = facts.traits.volumes(cluster.nodes)
+        burst = facts.burst.with_changes(
+            accrual=volumes * facts.burst.accrual, credits=volumes * facts.burst.credits
+        )
         credits = budget(burst, now.bytes_per_s, question.duration, question.idle or 0)
         if credits.runs_out_s is not None:
             after = predict(demand, ceilings + stated_ceilings(demand, burst.accrual, None), gpus)
@@ -93,7 +95,7 @@ def _option(
         storage=candidate.name,
         ceilings=ceilings,
         meets_target=lasting.samples_per_s >= target * (1 - 1e-9),
-        on_nodes=cluster.nodes if facts.kind in ON_THE_NODES else None,
+        on_nodes=cluster.nodes if facts.traits.location == "nodes" else None,
         burst=credits,
         after_burst=after,
         storage_price_per_hour=facts.price_per_hour,
@@ -111,7 +113,13 @@ def _merit(option: Option) -> tuple[float, ...]:
     return (not option.meets_target, not priced, price or 0, -lasting.samples_per_s, -lasting.max_gpus)
 
 
-def make_plan(question: Question, records: Sequence[Record] = (), site: Site | None = None) -> Plan:
+def make_plan(
+    question: Question,
+    records: Sequence[Record] = (),
+    site: Site | None = None,
+    configured: Sequence[StorageFacts] = (),
+) -> CapacityPlan:
+    """Plans for the storages in the records. With no records, it plans for the `configured` ones of the site."""
     site = site or Site()
     done = [record for record in records if record.status == "ok" and record.finished]
     probes = [record for record in done if record.probe and record.probe.files]
@@ -129,7 +137,7 @@ def make_plan(question: Question, records: Sequence[Record] = (), site: Site | N
         each.name: _option(
             each, demand, question, cluster, target, site.gpus.price_per_hour or recorded_price
         )
-        for each in candidates(question, site, runs, probes)
+        for each in candidates(question, site, configured, runs, probes)
     }
     ranked = sorted((option for option in options.values() if option), key=_merit)
     if not ranked:
@@ -148,7 +156,7 @@ def make_plan(question: Question, records: Sequence[Record] = (), site: Site | N
     if len(done) < len(records):
         notes.append(f"{count(len(records) - len(done), 'record')} left out: failed or not finished.")
     cheapest = best.storage if best.meets_target and best.storage_price_per_hour is not None else None
-    return Plan(
+    return CapacityPlan(
         demand=demand,
         needed_bytes_per_s=needed,
         target_samples_per_s=target,

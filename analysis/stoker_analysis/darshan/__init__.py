@@ -8,10 +8,10 @@ import tempfile
 from collections.abc import Sequence
 
 from stoker.errors import StokerError
-from stoker_analysis.darshan.summary import Request, Summary
+from stoker_analysis.darshan.summary import Summary, SummaryRequest
 
 
-def summarize(requests: Sequence[Request]) -> list[Summary]:
+def summarize(requests: Sequence[SummaryRequest]) -> list[Summary]:
     """One summary a request. A child process does the reading, since a bad log can abort Darshan's library."""
     summaries: list[Summary] = []
     crashed: list[str] = []

@@ -11,7 +11,7 @@ from pathlib import Path
 from stoker.errors import SetupError
 from stoker_analysis.darshan.header import DAMAGED, checked_log
 from stoker_analysis.darshan.reader import Log, read_log
-from stoker_analysis.darshan.summary import Request, Summary
+from stoker_analysis.darshan.summary import Summary, SummaryRequest
 from stoker_analysis.darshan.totals import add_up
 from stoker_analysis.words import printable
 
@@ -29,7 +29,7 @@ def _announce(path: str | None) -> None:
 
 
 def summary_of(
-    request: Request, scratch: Path, about_to_read: Callable[[str | None], None] = lambda _: None
+    request: SummaryRequest, scratch: Path, about_to_read: Callable[[str | None], None] = lambda _: None
 ) -> Summary:
     logs: dict[bytes, Log] = {}  # by content, so that a log beside its own .gz counts once
     unreadable = []
@@ -52,4 +52,8 @@ def summary_of(
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     for each in json.load(sys.stdin):
-        _say(summary=summary_of(Request.model_construct(**each), Path(sys.argv[1]), _announce).model_dump())
+        _say(
+            summary=summary_of(
+                SummaryRequest.model_construct(**each), Path(sys.argv[1]), _announce
+            ).model_dump()
+        )

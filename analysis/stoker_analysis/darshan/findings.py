@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from stoker.units import format_number, format_seconds, format_size
-from stoker_analysis.darshan.job import Job
+from stoker_analysis.darshan.job import DarshanJob
 from stoker_analysis.darshan.reader import SIZE_COUNTERS, Array
 from stoker_analysis.words import count, percent, some
 
@@ -16,12 +16,12 @@ _SLOW = 3  # times the usual
 _NOTICEABLE_S = 0.02  # smaller differences are the scheduler's noise
 
 
-def _data(job: Job, counter: str) -> Array:
+def _data(job: DarshanJob, counter: str) -> Array:
     """A counter of every row, less Python's own files."""
     return np.where(job.is_code[job.file], 0, job.posix[counter])
 
 
-def _sizes(job: Job) -> Array:
+def _sizes(job: DarshanJob) -> Array:
     """How far each data file was read."""
     sizes = np.zeros(len(job.names))
     reached = np.where(_data(job, "POSIX_BYTES_READ") > 0, job.posix["POSIX_MAX_BYTE_READ"] + 1, 0)
@@ -29,13 +29,13 @@ def _sizes(job: Job) -> Array:
     return sizes
 
 
-def _moved(job: Job) -> tuple[Array, Array]:
+def _moved(job: DarshanJob) -> tuple[Array, Array]:
     """Each row's bytes, and the time that its reads and writes took."""
     size = _data(job, "POSIX_BYTES_READ") + _data(job, "POSIX_BYTES_WRITTEN")
     return size, _data(job, "POSIX_F_READ_TIME") + _data(job, "POSIX_F_WRITE_TIME")
 
 
-def every_rank_reads_everything(job: Job) -> str | None:
+def every_rank_reads_everything(job: DarshanJob) -> str | None:
     read, sizes = _data(job, "POSIX_BYTES_READ"), _sizes(job)
     whole = (read > 0) & (read >= 0.9 * job.sharers * sizes[job.file])
     # Per-process logs include helpers that read no data.
@@ -51,7 +51,7 @@ def every_rank_reads_everything(job: Job) -> str | None:
     )
 
 
-def many_small_files(job: Job) -> str | None:
+def many_small_files(job: DarshanJob) -> str | None:
     sizes = _sizes(job)
     sizes = sizes[sizes > 0]
     small = sizes[sizes < _SMALL_FILE_BYTES]
@@ -63,7 +63,7 @@ def many_small_files(job: Job) -> str | None:
     )
 
 
-def small_reads(job: Job) -> str | None:
+def small_reads(job: DarshanJob) -> str | None:
     opens = _data(job, "POSIX_OPENS")
     at_the_end = np.minimum(opens, _data(job, SIZE_COUNTERS[0]))  # the read that finds the end of a file
     read = _data(job, "POSIX_BYTES_READ")
@@ -76,14 +76,14 @@ def small_reads(job: Job) -> str | None:
     )
 
 
-def following_share(job: Job, counter: str) -> float | None:
+def following_share(job: DarshanJob, counter: str) -> float | None:
     """The counter's share of the reads that follow another: Darshan cannot class the first after an open."""
     reads, counted = job.posix["POSIX_READS"], job.posix[counter].clip(0)
     following = np.maximum(reads - job.posix["POSIX_OPENS"].clip(1), counted).sum()
     return float(counted.sum() / following) if following > 0 else None
 
 
-def random_reads(job: Job) -> str | None:
+def random_reads(job: DarshanJob) -> str | None:
     share = following_share(job, "POSIX_CONSEC_READS")
     following = (_data(job, "POSIX_READS") - _data(job, "POSIX_OPENS")).clip(0).sum()
     if share is None or share > 0.5 or following < _MANY:
@@ -94,7 +94,7 @@ def random_reads(job: Job) -> str | None:
     )
 
 
-def metadata_dominates(job: Job) -> str | None:
+def metadata_dominates(job: DarshanJob) -> str | None:
     metadata_s, moving_s = job.posix["POSIX_F_META_TIME"].sum(), _moved(job)[1].sum()
     if metadata_s < max(moving_s, 0.1 * job.ranks):
         return None
@@ -104,7 +104,7 @@ def metadata_dominates(job: Job) -> str | None:
     )
 
 
-def _slow_on_own_files(job: Job) -> dict[int, tuple[float, float]]:
+def _slow_on_own_files(job: DarshanJob) -> dict[int, tuple[float, float]]:
     size, seconds = _moved(job)
     size = job.among_peers(job.by_rank(size))
     seconds = job.by_rank(seconds + _data(job, "POSIX_F_META_TIME"))
@@ -117,7 +117,7 @@ def _slow_on_own_files(job: Job) -> dict[int, tuple[float, float]]:
     return {rank: (seconds[rank], usual[rank]) for rank in active.tolist()}
 
 
-def _slow_on_shared_files(job: Job) -> dict[int, tuple[float, float]]:
+def _slow_on_shared_files(job: DarshanJob) -> dict[int, tuple[float, float]]:
     """A folded row still names its slowest rank."""
     size, seconds = _moved(job)
     folded = (job.sharers > 1) & (size > 0)
@@ -129,7 +129,7 @@ def _slow_on_shared_files(job: Job) -> dict[int, tuple[float, float]]:
     return {rank: (slowest_s[fair & (rows["POSIX_SLOWEST_RANK"] == rank)].sum(), usual_s) for rank in ranks}
 
 
-def slow_rank(job: Job) -> str | None:
+def slow_rank(job: DarshanJob) -> str | None:
     slow = {
         rank: (took_s, usual_s)
         for times in (_slow_on_shared_files(job), _slow_on_own_files(job))
@@ -147,7 +147,7 @@ def slow_rank(job: Job) -> str | None:
     )
 
 
-def overloaded_rank(job: Job) -> str | None:
+def overloaded_rank(job: DarshanJob) -> str | None:
     read = job.among_peers(job.by_rank(_data(job, "POSIX_BYTES_READ")))
     most = int(read.argmax())
     others = np.delete(read, most)
@@ -162,7 +162,7 @@ def overloaded_rank(job: Job) -> str | None:
     )
 
 
-def slow_ost(job: Job) -> str | None:
+def slow_ost(job: DarshanJob) -> str | None:
     osts = {key: targets for log in job.logs for key, targets in log.osts.items()}
     size, seconds = (job.by_file(values) for values in _moved(job))
     files = [index for index, key in enumerate(job.file_ids) if key in osts and size[index] > 0]
@@ -196,7 +196,7 @@ def slow_ost(job: Job) -> str | None:
     )
 
 
-def python_imports(job: Job) -> str | None:
+def python_imports(job: DarshanJob) -> str | None:
     code, files = int(job.is_code.sum()), len(job.names)
     partial = any(log.partial for log in job.logs)
     if code < _MANY / 2 or code < files * (0.1 if partial else 0.5):
@@ -208,7 +208,7 @@ def python_imports(job: Job) -> str | None:
     )
 
 
-def findings(job: Job, sharded: bool) -> list[str]:
+def findings(job: DarshanJob, sharded: bool) -> list[str]:
     """Each is a topic, a colon, the figures and the remedy."""
     rules = [python_imports, slow_ost, slow_rank, overloaded_rank]
     rules += [] if sharded else [every_rank_reads_everything]

@@ -20,7 +20,7 @@ _SAME_LAUNCH_S = 60
 
 
 @dataclass(frozen=True)
-class Job:
+class DarshanJob:
     name: str
     logs: Sequence[Log]
     first_ranks: Sequence[int]  # where each log's ranks start
@@ -78,7 +78,7 @@ def _one_job(group: Sequence[Log], log: Log) -> bool:
     return leftovers and alike and log.start_s - earlier.start_s < _SAME_LAUNCH_S
 
 
-def join(name: str, logs: Sequence[Log], first_ranks: Sequence[int]) -> Job:
+def join(name: str, logs: Sequence[Log], first_ranks: Sequence[int]) -> DarshanJob:
     posix = np.concatenate([log.posix for log in logs])
     rows = [len(log.posix) for log in logs]
     ranks = np.repeat([log.ranks for log in logs], rows)
@@ -87,7 +87,7 @@ def join(name: str, logs: Sequence[Log], first_ranks: Sequence[int]) -> Job:
     ids, file = np.unique(posix["id"], return_inverse=True)
     known = {key: path for log in logs for key, path in log.names.items()}
     names = [known.get(key, "") for key in ids.tolist()]
-    return Job(
+    return DarshanJob(
         name=name,
         logs=logs,
         first_ranks=first_ranks,
@@ -102,7 +102,7 @@ def join(name: str, logs: Sequence[Log], first_ranks: Sequence[int]) -> Job:
     )
 
 
-def jobs_of(logs: Sequence[Log]) -> list[Job]:
+def jobs_of(logs: Sequence[Log]) -> list[DarshanJob]:
     groups: list[list[Log]] = []
     for log in sorted(logs, key=lambda log: log.start_s):
         if group := next((group for group in groups if _one_job(group, log)), None):
@@ -115,7 +115,7 @@ def jobs_of(logs: Sequence[Log]) -> list[Job]:
     ]
 
 
-def all_of(jobs: Sequence[Job]) -> Job:
+def all_of(jobs: Sequence[DarshanJob]) -> DarshanJob:
     """Each job's ranks are numbered on from those of the one before."""
     if len(jobs) == 1:
         return jobs[0]

@@ -16,7 +16,7 @@ SIZE_BINS = (
 )
 
 
-class Request(Frozen):
+class SummaryRequest(Frozen):
     """Logs to add up."""
 
     logs: list[str]
@@ -37,7 +37,7 @@ class Share(Frozen):
     metadata_s: float
 
 
-class Timeline(Frozen):
+class IoTimeline(Frozen):
     source: str
     slice_s: float
     read_bytes_per_s: list[float]
@@ -75,4 +75,4 @@ class Summary(Frozen):
     by_node: list[Share] = []  # only DXT names the hosts
     by_ost: list[Share] = []
     by_mount: list[Share] = []
-    timeline: Timeline | None = None
+    timeline: IoTimeline | None = None

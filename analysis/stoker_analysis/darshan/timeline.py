@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from stoker_analysis.darshan.job import Job
+from stoker_analysis.darshan.job import DarshanJob
 from stoker_analysis.darshan.reader import Array
-from stoker_analysis.darshan.summary import Timeline
+from stoker_analysis.darshan.summary import IoTimeline
 
 _SLICES = 100
 _MOST_ROWS = 64
@@ -28,7 +28,7 @@ def spread(row: Array, start: Array, end: Array, size: Array, rows: int, slices:
     return total
 
 
-def timeline(job: Job) -> Timeline | None:
+def timeline(job: DarshanJob) -> IoTimeline | None:
     origin_s = min(log.start_s for log in job.logs)
     placed = [(log, first) for log, first in zip(job.logs, job.first_ranks, strict=True) if len(log.spans)]
     seconds = max((log.start_s - origin_s + log.spans["end"].max() for log, _ in placed), default=0)
@@ -52,7 +52,7 @@ def timeline(job: Job) -> Timeline | None:
             table = spread(row, start, np.maximum(start, end), spans["bytes"], rows + 1, _SLICES)
             moved[write] += table[:-1] + np.outer(shares, table[-1])
     rates = moved / slice_s
-    return Timeline(
+    return IoTimeline(
         source=" and ".join(dict.fromkeys(log.spans_source for log, _ in placed)),
         slice_s=slice_s,
         read_bytes_per_s=rates[0].sum(axis=0).round().tolist(),

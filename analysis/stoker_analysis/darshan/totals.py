@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from stoker_analysis.darshan.findings import findings, following_share
-from stoker_analysis.darshan.job import COLUMNS, Job, all_of, jobs_of
+from stoker_analysis.darshan.job import COLUMNS, DarshanJob, all_of, jobs_of
 from stoker_analysis.darshan.reader import SIZE_COUNTERS, Array, Log
-from stoker_analysis.darshan.summary import SIZE_BINS, Request, Share, Summary
+from stoker_analysis.darshan.summary import SIZE_BINS, Share, Summary, SummaryRequest
 from stoker_analysis.darshan.timeline import timeline
 from stoker_analysis.words import count, printable
 
@@ -31,7 +31,7 @@ def _shares(sums: Mapping[str, Array], owners: Iterable[tuple[str, int, float]])
     ]
 
 
-def _by_rank(job: Job, nodes: Sequence[str]) -> tuple[list[Share], list[Share]]:
+def _by_rank(job: DarshanJob, nodes: Sequence[str]) -> tuple[list[Share], list[Share]]:
     sums = {"files": job.by_rank(job.sharers)}
     sums |= {name: job.by_rank(job.posix[counter]) for name, counter in COLUMNS.items()}
     hosts = dict(enumerate(nodes[: job.ranks])) or {
@@ -44,14 +44,14 @@ def _by_rank(job: Job, nodes: Sequence[str]) -> tuple[list[Share], list[Share]]:
     return by_rank, _shares(sums, ((host, rank, 1) for rank, host in sorted(hosts.items())))
 
 
-def _by_job(jobs: Sequence[Job]) -> list[Share]:
+def _by_job(jobs: Sequence[DarshanJob]) -> list[Share]:
     sums = {"files": np.array([len(job.names) for job in jobs])}
     for name, counter in COLUMNS.items():
         sums[name] = np.array([job.posix[counter].clip(0).sum() for job in jobs])
     return _shares(sums, ((job.name, index, 1) for index, job in enumerate(jobs))) if jobs[1:] else []
 
 
-def _by_place(job: Job) -> tuple[list[Share], list[Share]]:
+def _by_place(job: DarshanJob) -> tuple[list[Share], list[Share]]:
     sums = {"files": np.ones(len(job.names))}
     sums |= {name: job.by_file(job.posix[counter]) for name, counter in COLUMNS.items()}
     osts = {key: set(targets) for log in job.logs for key, targets in log.osts.items()}
@@ -73,7 +73,7 @@ def _by_place(job: Job) -> tuple[list[Share], list[Share]]:
     return _shares(sums, ((f"OST {ost}", index, part) for ost, index, part in stripes)), by_mount
 
 
-def _about_the_logs(job: Job) -> list[str]:
+def _about_the_logs(job: DarshanJob) -> list[str]:
     found = []
     if not len(job.posix):
         found.append(
@@ -97,7 +97,7 @@ def _about_the_logs(job: Job) -> list[str]:
     return found
 
 
-def add_up(logs: Sequence[Log], request: Request, unreadable: list[str]) -> Summary:
+def add_up(logs: Sequence[Log], request: SummaryRequest, unreadable: list[str]) -> Summary:
     if not logs:
         return Summary(ranks=0, unreadable=unreadable)
     jobs = jobs_of(logs)

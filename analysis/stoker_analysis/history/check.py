@@ -12,7 +12,7 @@ from stoker.errors import SetupError
 from stoker.units import format_number, format_seconds
 from stoker_analysis.history.baselines import Acceptance, read_acceptances, write_acceptance
 from stoker_analysis.history.judge import ENOUGH_RUNS, Judgement, judge
-from stoker_analysis.history.results import Entry, read_results
+from stoker_analysis.history.results import HistoryEntry, read_results
 from stoker_analysis.history.series import Series, series_of
 from stoker_analysis.words import count, percent, shorten
 
@@ -24,11 +24,11 @@ _ONE_OFF = 7 * 24 * _HOUR  # how long a failure alarms when it belongs to no ser
 
 
 @dataclass(frozen=True)
-class Finding:
+class SeriesFinding:
     series: Series
     state: State
     message: str
-    runs: Sequence[Entry]  # since the accepted baseline
+    runs: Sequence[HistoryEntry]  # since the accepted baseline
     judgement: Judgement
     changes: Sequence[str] = ()
 
@@ -37,7 +37,7 @@ class Finding:
         return self.state in ALARMS
 
     @property
-    def latest(self) -> Entry:
+    def latest(self) -> HistoryEntry:
         return max([*self.series.runs[-1:], *self.series.troubles[-1:]], key=lambda entry: entry.started)
 
 
@@ -45,15 +45,15 @@ class Finding:
 class Outcome:
     results: Path
     now: datetime
-    findings: Sequence[Finding]  # alarms first
+    findings: Sequence[SeriesFinding]  # alarms first
     unreadable: Sequence[str]
 
     @property
-    def alarms(self) -> list[Finding]:
+    def alarms(self) -> list[SeriesFinding]:
         return [finding for finding in self.findings if finding.alarm]
 
 
-def _changes(before: Entry, after: Entry) -> list[str]:
+def _changes(before: HistoryEntry, after: HistoryEntry) -> list[str]:
     old, new = before.circumstances, after.circumstances
     found = []
     for name in {**old, **new}:
@@ -79,7 +79,7 @@ def _last_start(series: Series) -> datetime:
     return max(entry.started for entry in [*series.runs[-1:], *series.troubles[-1:]])
 
 
-def _failure(series: Series, everything: Sequence[Series], now: datetime) -> Entry | None:
+def _failure(series: Series, everything: Sequence[Series], now: datetime) -> HistoryEntry | None:
     ended = [entry for entry in series.troubles if entry.finished or now - entry.started > _LONGEST_RUN]
     if not ended:
         return None
@@ -116,15 +116,15 @@ def _latest_night(everything: Sequence[Series], now: datetime) -> datetime | Non
     return median_high(nightly) if nightly else None
 
 
-def _judged(series: Series, runs: Sequence[Entry], judgement: Judgement) -> Finding:
+def _judged(series: Series, runs: Sequence[HistoryEntry], judgement: Judgement) -> SeriesFinding:
     if judgement.baseline is None or judgement.loss is None or judgement.allowed is None:
         message = f"{count(len(runs), 'run')} so far: too few to judge" if runs else "no finished run"
-        return Finding(series, "learning", message, runs, judgement)
+        return SeriesFinding(series, "learning", message, runs, judgement)
     rate, baseline = format_number(runs[-1].samples_per_s), format_number(judgement.baseline)
     loss, allowed = percent(abs(judgement.loss)), percent(judgement.allowed)
     if judgement.state == "ok":
         side = "under" if judgement.loss > 0 else "over"
-        return Finding(
+        return SeriesFinding(
             series, "ok", f"{rate} samples/s, {loss} {side} the baseline of {baseline}", runs, judgement
         )
     before = runs[judgement.before]
@@ -135,7 +135,7 @@ def _judged(series: Series, runs: Sequence[Entry], judgement: Judgement) -> Find
         f"since {runs[judgement.since].started:%Y-%m-%d}"
     )
     message += f" (up to {allowed} is allowed)"
-    return Finding(series, judgement.state, message, runs, judgement, _changes(before, runs[-1]))
+    return SeriesFinding(series, judgement.state, message, runs, judgement, _changes(before, runs[-1]))
 
 
 def check_results(
@@ -153,7 +153,7 @@ def check_results(
     max_age = None if max_age_s is None else timedelta(seconds=min(max_age_s, 1e12))
     night = _latest_night(everything, now)
 
-    def find(series: Series) -> Finding:
+    def find(series: Series) -> SeriesFinding:
         acceptance = accepted.get(series.id)
         since = acceptance and acceptance.since
         runs = [run for run in series.runs if not since or run.started >= since]
@@ -163,23 +163,23 @@ def check_results(
             message = f"the run of {failure.started:%Y-%m-%d %H:%M} {shorten(failure.problem or '', 400)}"
             changes = _changes(runs[-1], failure) if runs else []
             known = [change for change in changes if not change.endswith("-> none")]
-            return Finding(series, "failed", message, runs, judgement, known)
+            return SeriesFinding(series, "failed", message, runs, judgement, known)
         finding = _judged(series, runs, judgement)
         if not series.runs:
-            return Finding(series, "retired", "no run of it has finished", runs, judgement)
+            return SeriesFinding(series, "retired", "no run of it has finished", runs, judgement)
         if not _is_missing(series, now, max_age, night):
             return finding
         message = f"no run since {last:%Y-%m-%d %H:%M}, {format_seconds((now - last).total_seconds())} ago"
         if acceptance and acceptance.retired and last <= acceptance.until:
-            return Finding(series, "retired", message, runs, judgement)
+            return SeriesFinding(series, "retired", message, runs, judgement)
         message += f"; by then it had {finding.message}" if finding.alarm else ""
-        return Finding(series, "missing", message, runs, judgement, finding.changes)
+        return SeriesFinding(series, "missing", message, runs, judgement, finding.changes)
 
     findings = sorted(map(find, everything), key=lambda finding: not finding.alarm)
     return Outcome(results, now, findings, unreadable)
 
 
-def accept(outcome: Outcome, only: str | None = None) -> list[Finding]:
+def accept(outcome: Outcome, only: str | None = None) -> list[SeriesFinding]:
     """Takes each alarm as the new normal. `only` is a series' ID or a part of its name."""
     chosen = [
         each for each in outcome.alarms if not only or only == each.series.id or only in each.series.name

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from xml.etree import ElementTree
 
-from stoker_analysis.history.check import ALARMS, Finding, Outcome
+from stoker_analysis.history.check import ALARMS, Outcome, SeriesFinding
 from stoker_analysis.history.series import BASIC
 from stoker_analysis.words import count, printable
 
 _COMMAND_TIMEOUT_S = 300
-_GAUGES: dict[str, tuple[str, Callable[[Finding], float | None]]] = {
+_GAUGES: dict[str, tuple[str, Callable[[SeriesFinding], float | None]]] = {
     "samples_per_second": ("Of the latest good run.", lambda f: f.runs[-1].samples_per_s if f.runs else None),
     "bytes_per_second": ("Of the latest good run.", lambda f: f.runs[-1].bytes_per_s if f.runs else None),
     "baseline_samples_per_second": ("What the latest run is held to.", lambda f: f.judgement.baseline),
@@ -20,7 +20,7 @@ _GAUGES: dict[str, tuple[str, Callable[[Finding], float | None]]] = {
 }
 
 
-def describe(finding: Finding) -> str:
+def describe(finding: SeriesFinding) -> str:
     lines = [f"{finding.state.upper()} {finding.series.name} [{finding.series.id}]", finding.message]
     lines += [f"also changed: {change}" for change in finding.changes]
     if finding.state in ("drop", "drift") and not finding.changes:
@@ -64,7 +64,7 @@ def to_figures(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _labels(finding: Finding, **more: str) -> str:
+def _labels(finding: SeriesFinding, **more: str) -> str:
     conditions = finding.series.key.conditions()
     labels = {"series": finding.series.id, **{name: conditions.get(name, "") for name in BASIC}, **more}
     escapes = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})

@@ -53,7 +53,7 @@ class _Outline(Frozen):
     measurement: _Measurement = _Measurement()
 
 
-class Key(NamedTuple):
+class SeriesKey(NamedTuple):
     """What the runs of a series share. None is what a run failed too early to record."""
 
     site: str | None
@@ -62,7 +62,7 @@ class Key(NamedTuple):
     settings: tuple[tuple[str, str], ...] | None
     cache: str | None
 
-    def covers(self, other: "Key") -> bool:
+    def covers(self, other: "SeriesKey") -> bool:
         return all(mine is None or mine == theirs for mine, theirs in zip(self, other, strict=True))
 
     def conditions(self) -> dict[str, str]:
@@ -73,9 +73,9 @@ class Key(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class HistoryEntry:
     folder: str
-    key: Key
+    key: SeriesKey
     started: datetime
     finished: datetime | None
     problem: str | None
@@ -101,7 +101,7 @@ def _circumstances(run: _Outline) -> dict[str, str]:
     return found
 
 
-def _entry(folder: str, run: _Outline) -> Entry:
+def _entry(folder: str, run: _Outline) -> HistoryEntry:
     epochs = run.measurement.epochs
     seconds, samples = sum(epoch.seconds for epoch in epochs), sum(epoch.samples for epoch in epochs)
     problem = None
@@ -116,7 +116,7 @@ def _entry(folder: str, run: _Outline) -> Entry:
     states = {epoch.cache for epoch in epochs}
     cache = "warm" if "warm" in states else "cold" if states == {"cold"} else "unknown"
     scale = f"{count(run.ranks, 'rank')} on {count(len(run.nodes), 'node')}"
-    key = Key(
+    key = SeriesKey(
         site=run.site or (run.nodes[0].name if run.nodes else None),
         storage=storage_name(run),
         scale=scale if run.ranks and run.nodes else None,
@@ -124,7 +124,7 @@ def _entry(folder: str, run: _Outline) -> Entry:
         cache=None if problem else cache,
     )
     rates = (0.0, 0.0) if problem else (samples / seconds, sum(epoch.bytes for epoch in epochs) / seconds)
-    return Entry(folder, key, run.started, run.finished, problem, *rates, _circumstances(run))
+    return HistoryEntry(folder, key, run.started, run.finished, problem, *rates, _circumstances(run))
 
 
 def _outline(path: str) -> _Outline:
@@ -137,11 +137,11 @@ def _outline(path: str) -> _Outline:
     return _Outline.model_validate(load_sound_record(Path(path)).model_dump())
 
 
-def read_results(results: Path) -> tuple[list[Entry], list[str]]:
+def read_results(results: Path) -> tuple[list[HistoryEntry], list[str]]:
     """The runs, oldest first, and a message for each record that could not be read."""
     if not results.is_dir():
         raise SetupError(f"{results}: not a folder. Name the folder that holds the runs' folders")
-    entries: list[Entry] = []
+    entries: list[HistoryEntry] = []
     unreadable: list[str] = []
     for path in contents(results, unreadable):
         try:

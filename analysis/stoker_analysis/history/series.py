@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from stoker.record import Settings
 from stoker_analysis.conditions import describe_settings, label, telling_keys
-from stoker_analysis.history.results import Entry, Key
+from stoker_analysis.history.results import HistoryEntry, SeriesKey
 
 BASIC = ("site", "storage", "workload", "scale", "mode", "cache")
 
@@ -17,21 +17,21 @@ BASIC = ("site", "storage", "workload", "scale", "mode", "cache")
 class Series:
     id: str
     name: str
-    key: Key
-    runs: Sequence[Entry]  # that measured something
-    troubles: Sequence[Entry]  # that did not
+    key: SeriesKey
+    runs: Sequence[HistoryEntry]  # that measured something
+    troubles: Sequence[HistoryEntry]  # that did not
 
 
-def _id(key: Key) -> str:
+def _id(key: SeriesKey) -> str:
     """Settings at their defaults are left out, so that the ID outlives a version that adds one."""
     defaults = describe_settings(Settings(workload="", batch_size=0))
     chosen = {name: value for name, value in key.conditions().items() if defaults.get(name) != value}
     return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
 
 
-def series_of(entries: Sequence[Entry]) -> list[Series]:
+def series_of(entries: Sequence[HistoryEntry]) -> list[Series]:
     """A run that failed goes with the one series that it can belong to, or else stands alone."""
-    groups: dict[Key, list[Entry]] = defaultdict(list)
+    groups: dict[SeriesKey, list[HistoryEntry]] = defaultdict(list)
     for entry in entries:
         groups[entry.key].append(entry)
     whole = [key for key in groups if key.cache]

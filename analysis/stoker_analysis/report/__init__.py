@@ -9,14 +9,14 @@ from typing import Any
 from stoker.errors import SetupError, StokerError
 from stoker_analysis.comparison import Comparison, comparisons_of
 from stoker_analysis.darshan import summarize
-from stoker_analysis.darshan.summary import Request, Summary
+from stoker_analysis.darshan.summary import Summary, SummaryRequest
 from stoker_analysis.inputs import Run, find_inputs
 from stoker_analysis.report.blocks import Bullets, Page, Section, Text
 from stoker_analysis.report.darshan import darshan_page
 from stoker_analysis.report.several import several_page
 from stoker_analysis.report.single import record_figures, record_page
 from stoker_analysis.report.text import render_text
-from stoker_analysis.scaling import Curve, Point, curves_of, points_of
+from stoker_analysis.scaling import Curve, ScalingPoint, curves_of, points_of
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Report:
     unreadable: Sequence[str]
     one_run: bool  # a run was named, as against a folder that may hold any number
 
-    def _analysis(self) -> tuple[list[Point], list[Curve], list[Comparison]]:
+    def _analysis(self) -> tuple[list[ScalingPoint], list[Curve], list[Comparison]]:
         points = points_of([(run.record, trace) for run, trace in zip(self.runs, self.traces, strict=True)])
         return points, curves_of(points), comparisons_of(points)
 
@@ -76,7 +76,7 @@ class Report:
 
 def _traces(runs: Sequence[Run]) -> list[Summary | None]:
     requests = [
-        Request(
+        SummaryRequest(
             logs=[str(run.folder / log) for log in run.record.darshan.logs],
             nodes=[rank.node for rank in run.record.measurement.ranks],
             sharded=True,
@@ -96,7 +96,7 @@ def gather(paths: Sequence[Path]) -> Report:
     logs: Summary | None = None
     unreadable = inputs.unreadable
     if inputs.logs:
-        (summary,) = summarize([Request(logs=[str(log) for log in inputs.logs])])
+        (summary,) = summarize([SummaryRequest(logs=[str(log) for log in inputs.logs])])
         named = tuple(f"{path}: " for path in paths)
         if refused := [problem for problem in summary.unreadable if problem.startswith(named)]:
             raise SetupError("\n".join(refused))

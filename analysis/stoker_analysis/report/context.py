@@ -72,12 +72,12 @@ def loads_section(record: Record) -> Section:
         blocks.append(Text(f"The {len(rows)} busiest of {len(loads):,} nodes."))
     reads_per_s = measurement.reads.reads / measurement.seconds if measurement.seconds else None
     network = max((load.network_bytes_per_s for load in loads), default=None)
-    disks = len(record.nodes) if storage.kind == "local" else 1  # the site config states one node's
+    volumes = storage.traits.volumes(len(record.nodes))
     limits = [
         [name, show(stated), show(seen), percent(seen / stated)]
         for name, stated, seen, show in (
-            ("Storage bandwidth", (storage.bandwidth or 0) * disks, measurement.bytes_per_s, format_rate),
-            ("Storage IOPS, against read calls/s", (storage.iops or 0) * disks, reads_per_s, format_number),
+            ("Storage bandwidth", (storage.bandwidth or 0) * volumes, measurement.bytes_per_s, format_rate),
+            ("Storage IOPS, against read calls/s", (storage.iops or 0) * volumes, reads_per_s, format_number),
             ("Network of the busiest node", record.node_network_bytes_per_s, network, format_rate),
         )
         if stated and seen is not None

@@ -83,7 +83,7 @@ def _over_time(summary: Summary) -> list[Plot]:
     rates = {"read": timeline.read_bytes_per_s, "written": timeline.written_bytes_per_s}
     times = [(index + 0.5) * timeline.slice_s for index in range(len(timeline.read_bytes_per_s))]
     scale, unit = plots.rate_unit(max(map(max, rates.values())))
-    series = [plots.Series(name, times, [y / scale for y in ys]) for name, ys in rates.items() if any(ys)]
+    series = [plots.PlotSeries(name, times, [y / scale for y in ys]) for name, ys in rates.items() if any(ys)]
     rank_scale, rank_unit = plots.rate_unit(max(map(max, timeline.rank_bytes_per_s)))
     rows = [[rate / rank_scale for rate in row] for row in timeline.rank_bytes_per_s]
     caption = f"Each row is the mean of {timeline.ranks_a_row} ranks." if timeline.ranks_a_row > 1 else ""

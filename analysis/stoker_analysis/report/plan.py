@@ -4,7 +4,7 @@ from typing import Any
 
 from stoker.units import format_number, format_rate, format_seconds, format_size
 from stoker_analysis.capacity.model import predict, shared_ceiling
-from stoker_analysis.capacity.plan import Option, Plan
+from stoker_analysis.capacity.plan import CapacityPlan, Option
 from stoker_analysis.report import plots
 from stoker_analysis.report.blocks import Block, Bullets, Page, Plot, Section, Table, Text
 from stoker_analysis.words import CAUSES, count, percent, shown
@@ -26,7 +26,7 @@ def _in_doubt(option: Option) -> bool:
     return shared.lower_bound and option.samples_per_s == shared.samples_per_s
 
 
-def _answer(plan: Plan) -> str:
+def _answer(plan: CapacityPlan) -> str:
     best = plan.options[0]
     gpus, rate = count(best.gpus, "GPU"), f"{format_number(best.samples_per_s)} samples/s"
     busy = percent(best.gpu_busy)
@@ -68,7 +68,7 @@ def _burst_text(option: Option) -> str | None:
     return text
 
 
-def _options(plan: Plan) -> Table:
+def _options(plan: CapacityPlan) -> Table:
     options = plan.options
     columns: dict[str, list[str]] = {
         "Storage": [each.storage for each in options],
@@ -85,12 +85,12 @@ def _options(plan: Plan) -> Table:
     return Table.of_columns(columns)
 
 
-def _curves(plan: Plan) -> Plot:
+def _curves(plan: CapacityPlan) -> Plot:
     best = plan.options[0]
     most = 2 * max(best.gpus, best.max_gpus)
     sizes = sorted({max(1, round(most * step / 60)) for step in range(61)})
     series = [
-        plots.Series(
+        plots.PlotSeries(
             each.storage
             + " (at least)" * each.lower_bound
             + (f" (on {count(each.on_nodes, 'node')})" if each.on_nodes else ""),
@@ -103,7 +103,7 @@ def _curves(plan: Plan) -> Plot:
     return plots.lines("Predicted throughput", "GPUs", "samples/s", series, levels=levels, wide=True)
 
 
-def plan_page(plan: Plan) -> Page:
+def plan_page(plan: CapacityPlan) -> Page:
     best, demand = plan.options[0], plan.demand
     wanted = best.gpus * demand.gpu_samples_per_s
     target = Text(
@@ -147,7 +147,7 @@ def plan_page(plan: Plan) -> Page:
     return Page(title, _answer(plan), sections, best.caveats, "good" if best.meets_target else "unsure")
 
 
-def plan_figures(plan: Plan) -> dict[str, Any]:
+def plan_figures(plan: CapacityPlan) -> dict[str, Any]:
     """The best option's figures are at the top."""
     return {**plan.model_dump(), **plan.options[0].model_dump(), "headline": plan_page(plan).headline} | {
         "notes": plan.options[0].notes + plan.notes

@@ -17,7 +17,7 @@ _MOST_TICKS = 10
 
 
 @dataclass(frozen=True)
-class Series:
+class PlotSeries:
     name: str
     x: Sequence[float]
     y: Sequence[float]
@@ -62,7 +62,7 @@ def lines(
     title: str,
     x_label: str,
     y_label: str,
-    series: Sequence[Series],
+    series: Sequence[PlotSeries],
     *,
     levels: Mapping[str, float] | None = None,
     log_x: bool = False,

@@ -25,7 +25,9 @@ def _plot(
     y: tuple[str, Callable[[GdsPoint], float]],
 ) -> Plot:
     lines = {name: [point for point in points if point.path == path] for path, name in _NAMES.items()}
-    series = [plots.Series(name, [*map(x[1], own)], [*map(y[1], own)]) for name, own in lines.items() if own]
+    series = [
+        plots.PlotSeries(name, [*map(x[1], own)], [*map(y[1], own)]) for name, own in lines.items() if own
+    ]
     return plots.lines(title, x[0], y[0], series, log_x=True)
 
 

@@ -149,9 +149,9 @@ def write_report(downloads: Sequence[Download]) -> tuple[str, Section]:
     for name, (_, _, written) in zip(names, downloads, strict=True):
         steps = len(written.progress) - 1
         times = [written.returned_s * step / steps for step in range(steps + 1)]
-        series.append(plots.Series(name, times, [each / scale for each in written.progress]))
+        series.append(plots.PlotSeries(name, times, [each / scale for each in written.progress]))
         waiting = [written.returned_s, written.durable_s]
-        series.append(plots.Series("", waiting, [written.bytes / scale] * 2, guide=True))
+        series.append(plots.PlotSeries("", waiting, [written.bytes / scale] * 2, guide=True))
     caption = "What write has accepted. The thin level line is the wait after that, until fsync returned."
     plot = plots.lines("The download", "seconds", unit.removesuffix("/s"), series, caption=caption, wide=True)
     said = {

@@ -86,7 +86,9 @@ def timeline_section(record: Record) -> Section:
     levels = {}
     if settings and measurement.step_s and measurement.gpu_busy:
         levels["what the GPUs can take"] = record.ranks * settings.batch_size / measurement.step_s
-    series = plots.Series("", [each.end_s for each in timeline], [each.samples_per_s for each in timeline])
+    series = plots.PlotSeries(
+        "", [each.end_s for each in timeline], [each.samples_per_s for each in timeline]
+    )
     caption = "All ranks together. The gaps between epochs are left out."
     throughput = plots.lines("Throughput", "time (s)", "samples/s", [series], levels=levels, caption=caption)
     return Section("Over time", [throughput, *_waiting_map(measurement)])

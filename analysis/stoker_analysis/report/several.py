@@ -13,7 +13,7 @@ from stoker_analysis.report.blocks import Block, Bullets, Page, Section, Table, 
 from stoker_analysis.report.context import payback_text
 from stoker_analysis.report.probes import probe_report
 from stoker_analysis.report.single import verdict_of
-from stoker_analysis.scaling import KNEE_EFFICIENCY, Curve, Point, measured
+from stoker_analysis.scaling import KNEE_EFFICIENCY, Curve, ScalingPoint, measured
 from stoker_analysis.staging import payback
 from stoker_analysis.words import CAUSES, count, percent, shown, some
 
@@ -38,16 +38,22 @@ def _scaling_plots(curves: Sequence[Curve]) -> list[Block]:
         points = curve.points
         gpus = [point.gpus for point in points]
         spread = [point.spread for point in points]
-        rates.append(plots.Series(curve.label, gpus, [point.samples_per_s for point in points], spread))
+        rates.append(plots.PlotSeries(curve.label, gpus, [point.samples_per_s for point in points], spread))
         rates.append(
-            plots.Series("ideal" if curve is curves[-1] else "", gpus, curve.ideal_samples_per_s, guide=True)
+            plots.PlotSeries(
+                "ideal" if curve is curves[-1] else "", gpus, curve.ideal_samples_per_s, guide=True
+            )
         )
-        shares.append(plots.Series(curve.label, gpus, [100 * share for share in curve.efficiency]))
+        shares.append(plots.PlotSeries(curve.label, gpus, [100 * share for share in curve.efficiency]))
         if len(traced := [point for point in points if point.darshan_read_s is not None]) > 1:
             gpus = [point.gpus for point in traced]
-            times.append(plots.Series(f"{curve.label}: reads", gpus, [p.darshan_read_s or 0 for p in traced]))
             times.append(
-                plots.Series(f"{curve.label}: metadata", gpus, [p.darshan_metadata_s or 0 for p in traced])
+                plots.PlotSeries(f"{curve.label}: reads", gpus, [p.darshan_read_s or 0 for p in traced])
+            )
+            times.append(
+                plots.PlotSeries(
+                    f"{curve.label}: metadata", gpus, [p.darshan_metadata_s or 0 for p in traced]
+                )
             )
     caption = "Dashed: the smallest run's rate for each GPU, kept up. Whiskers span the repeats."
     knee = {"knee": 100 * KNEE_EFFICIENCY}
@@ -69,7 +75,7 @@ def _scaling(curves: Sequence[Curve]) -> Section:
     return Section("Scaling", [said, *drawn] if curves else [], [said] if curves[1:] else [])
 
 
-def _side_by_side(points: Sequence[Point], comparisons: Sequence[Comparison]) -> Section:
+def _side_by_side(points: Sequence[ScalingPoint], comparisons: Sequence[Comparison]) -> Section:
     if not comparisons:
         return Section("Side by side", [])
     said = Bullets([each.text for each in comparisons[:_MOST_BARS]])
@@ -86,7 +92,7 @@ def _side_by_side(points: Sequence[Point], comparisons: Sequence[Comparison]) ->
     return Section("Side by side", [said, plot], [said] if comparisons[1:] else [])
 
 
-def _results(points: Sequence[Point], curves: Sequence[Curve]) -> Section:
+def _results(points: Sequence[ScalingPoint], curves: Sequence[Curve]) -> Section:
     efficiency = {
         (point.label, point.gpus): share
         for curve in curves
@@ -110,12 +116,12 @@ def _results(points: Sequence[Point], curves: Sequence[Curve]) -> Section:
     return Section("Results", [Table.of_columns(columns)] if points else [], [Table.of_columns(brief)])
 
 
-def _epochs(points: Sequence[Point]) -> Section:
+def _epochs(points: Sequence[ScalingPoint]) -> Section:
     points = [point for point in points if len(point.epoch_samples_per_s) > 1]
     if not points:
         return Section("Epoch by epoch", [])
     series = [
-        plots.Series(
+        plots.PlotSeries(
             f"{p.label}, {count(p.gpus, 'GPU')}",
             range(1, len(p.epoch_samples_per_s) + 1),
             p.epoch_samples_per_s,
@@ -162,7 +168,7 @@ def _each(runs: Sequence[Run]) -> Section:
 
 def several_page(
     runs: Sequence[Run],
-    points: Sequence[Point],
+    points: Sequence[ScalingPoint],
     curves: Sequence[Curve],
     comparisons: Sequence[Comparison],
     unreadable: Sequence[str],

@@ -1,7 +1,7 @@
 """The trend page of `stoker check`."""
 
 from stoker.units import format_number
-from stoker_analysis.history.check import Finding, Outcome
+from stoker_analysis.history.check import Outcome, SeriesFinding
 from stoker_analysis.history.exports import headline
 from stoker_analysis.report import plots
 from stoker_analysis.report.blocks import Block, Bullets, Page, Plot, Section, Table
@@ -10,13 +10,13 @@ from stoker_analysis.words import percent, sentence, shown
 _MOST_PLOTS = 8  # each takes a tenth of a second; every series gets a sparkline
 
 
-def _plot(finding: Finding, outcome: Outcome) -> Plot:
+def _plot(finding: SeriesFinding, outcome: Outcome) -> Plot:
     runs, judgement = finding.series.runs, finding.judgement
     days = [(run.started - outcome.now).total_seconds() / 86400 for run in runs]
-    series = [plots.Series("", days, [run.samples_per_s for run in runs])]
+    series = [plots.PlotSeries("", days, [run.samples_per_s for run in runs])]
     if troubles := finding.series.troubles:
         when = [(run.started - outcome.now).total_seconds() / 86400 for run in troubles]
-        series.append(plots.Series("failed or unfinished", when, [0] * len(when), joined=False))
+        series.append(plots.PlotSeries("failed or unfinished", when, [0] * len(when), joined=False))
     levels = {}
     if judgement.baseline and judgement.allowed:
         levels = {"baseline": judgement.baseline, "alarm": judgement.baseline * (1 - judgement.allowed)}

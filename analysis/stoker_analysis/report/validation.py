@@ -37,7 +37,9 @@ def _trials(record: Record, validation: Validation) -> Section:
     series = []
     for name, fed in (("fed", True), ("not fed", False)):
         if points := [(t.gpus, 100 * t.gpu_busy) for t in trials if t.fed == fed and t.gpu_busy is not None]:
-            series.append(plots.Series(name, [x for x, _ in points], [y for _, y in points], joined=False))
+            series.append(
+                plots.PlotSeries(name, [x for x, _ in points], [y for _, y in points], joined=False)
+            )
     if series and record.settings:
         levels = {"needed to pass": 100 * record.settings.busy_threshold}
         title = "GPU busy against GPUs"

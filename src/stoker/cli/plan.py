@@ -51,7 +51,12 @@ def plan(
         print(f"stoker: skipped {problem}", file=sys.stderr)
     if paths and not inputs.runs:
         raise SetupError("a plan needs records (record.json), and these paths hold none that can be read")
-    found = make_plan(question, [run.record for run in inputs.runs], load_site(site))
+    config, configured = load_site(site), []
+    if config.storages and not inputs.runs:
+        from stoker.storage import configured_facts
+
+        configured = configured_facts(config)
+    found = make_plan(question, [run.record for run in inputs.runs], config, configured)
     if html:
         from stoker_analysis.report.html import write_html
 

@@ -2,11 +2,12 @@
 
 from stoker.data.source import Place, place_of
 from stoker.errors import SetupError
+from stoker.record import StorageFacts
 from stoker.schema import choices, validate
 from stoker.site import Site, expand, load_site, site_file
 from stoker.storage.base import Storage
 from stoker.storage.beeond import Beeond
-from stoker.storage.bucket import Bucket
+from stoker.storage.bucket import ObjectStore
 from stoker.storage.folder import Folder
 from stoker.storage.fuse import Fuse
 from stoker.storage.hdfs import Hdfs
@@ -19,9 +20,9 @@ KINDS: dict[str, type[Storage]] = {
     "beeond": Beeond,
     "lustre": Lustre,
     "hdfs": Hdfs,
-    "s3": Bucket,
-    "gcs": Bucket,
-    "azure": Bucket,
+    "s3": ObjectStore,
+    "gcs": ObjectStore,
+    "azure": ObjectStore,
     "fuse": Fuse,
 }
 
@@ -37,6 +38,14 @@ def storages(site: Site, where: str = "the site config") -> dict[str, Storage]:
             KINDS[entry.kind], entry.model_dump(exclude_unset=True), f"{where}: storages.{name}"
         )
     return found
+
+
+def configured_facts(site: Site) -> list[StorageFacts]:
+    """Returns each storage's stated facts. A plan brings nothing up, so a kind's own keys are not required."""
+    return [
+        KINDS.get(entry.kind, Storage).model_construct(**dict(entry)).stated_facts(name)
+        for name, entry in site.storages.items()
+    ]
 
 
 def load_checked_site(name: str | None) -> Site:

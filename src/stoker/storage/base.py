@@ -11,7 +11,7 @@ from stoker.data import staging
 from stoker.data.cache import Caches
 from stoker.data.source import Place
 from stoker.data.staging import Layout, Method, StagingSource, Verify
-from stoker.record import Settings, Staging, StorageFacts
+from stoker.record import Settings, Staging, StorageFacts, StorageTraits
 from stoker.site import Site, StorageSpec
 from stoker.storage import urls
 
@@ -25,6 +25,11 @@ class Storage(StorageSpec):
     def layout(self) -> Layout:
         """'spread' where all nodes see the same files."""
         return "spread"
+
+    @property
+    def traits(self) -> StorageTraits:
+        """Returns what the analysis must know about this kind. By default all nodes share it over the network."""
+        return StorageTraits(advice_family=self.kind)
 
     @property
     def has_servers(self) -> bool:
@@ -114,11 +119,15 @@ class Storage(StorageSpec):
         """Called when the job has failed with `error`. Names the part of the storage that is down, if one is."""
         return None
 
+    def stated_facts(self, name: str | None = None) -> StorageFacts:
+        """Returns the traits and what the site config states. It calls no node, so the storage need not be up."""
+        stated = self.model_dump(include=set(StorageSpec.model_fields) - {"drop_server_caches"})
+        return StorageFacts(name=name, traits=self.traits, **stated)
+
     def describe(self, nodes: Nodes, data: Place) -> StorageFacts:
         """Called before the measurement, and again after it."""
-        stated = self.model_dump(include=set(StorageSpec.model_fields) - {"drop_server_caches"})
         if data.scheme:
             details, counters = urls.facts(nodes, data)
-            return StorageFacts(**stated, details=details, counters=counters)
+            return self.stated_facts().with_changes(details=details, counters=counters)
         mounts = nodes.first.call(host.mount_of, data.url)
-        return StorageFacts(**stated, mount=next(iter(mounts.values()), None))
+        return self.stated_facts().with_changes(mount=next(iter(mounts.values()), None))

@@ -14,7 +14,7 @@ from stoker.data.cache import Caches
 from stoker.data.source import Place
 from stoker.errors import Cancelled, SetupError, StokerError
 from stoker.log import say
-from stoker.record import Settings, StorageFacts
+from stoker.record import Settings, StorageFacts, StorageTraits
 from stoker.schema import Command, Count, Seconds, Size, Whole
 from stoker.site import Site, expand
 from stoker.storage import beegfs, beeond_node
@@ -65,6 +65,10 @@ class Beeond(Storage):
         if (size := self.stripe_size) is not None and (size < 64 << 10 or size & (size - 1)):
             raise ValueError("'stripe_size' must be a power of two, and 64KiB or more")
         return self
+
+    @property
+    def traits(self) -> StorageTraits:
+        return StorageTraits(location="nodes", advice_family="beeond")
 
     @property
     def has_servers(self) -> bool:
@@ -260,8 +264,13 @@ class Beeond(Storage):
     def caches(self, nodes: Nodes) -> Caches:
         """The servers are the nodes themselves, and cache their data folders."""
         folder = expand(self.disk) if self.adopt and self.disk else None
-        own = {"server_folder": folder if self.adopt else f"{self._folder(nodes)}/data", "server_memory": 0}
-        return super().caches(nodes).with_changes(**own)
+        return (
+            super()
+            .caches(nodes)
+            .with_changes(
+                server_folder=folder if self.adopt else f"{self._folder(nodes)}/data", server_memory=0
+            )
+        )
 
     def describe(self, nodes: Nodes, data: Place) -> StorageFacts:
         servers = {} if self.adopt else self._servers(nodes)

@@ -4,9 +4,11 @@ from typing import Self
 
 from pydantic import model_validator
 
-from stoker.storage.remote import Access, Address, Remote
+from stoker.record import StorageTraits
+from stoker.storage.remote import Access, Address, RemoteStorage
 
 SCHEME_OF = {"s3": "s3", "gcs": "gs", "azure": "az"}
+OBJECT_STORE_TRAITS = StorageTraits(advice_family="object")
 
 
 class BucketAccess(Access):
@@ -17,7 +19,7 @@ class BucketAccess(Access):
     account: str | None = None  # Azure
 
 
-class Bucket(Remote, BucketAccess):
+class ObjectStore(RemoteStorage, BucketAccess):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if not self.url.startswith(f"{SCHEME_OF[self.kind]}://"):
@@ -26,3 +28,7 @@ class Bucket(Remote, BucketAccess):
             if getattr(self, key) and self.kind != kind:
                 raise ValueError(f"'{key}' is for kind {kind} alone: leave it out")
         return self
+
+    @property
+    def traits(self) -> StorageTraits:
+        return OBJECT_STORE_TRAITS

@@ -6,13 +6,22 @@ from contextlib import contextmanager
 from stoker.cluster import host
 from stoker.cluster.nodes import Nodes
 from stoker.data.source import Place, place_of
+from stoker.record import StorageTraits
 from stoker.site import expand
 from stoker.storage.persistent import PersistentStorage
+
+FOLDER_TRAITS = StorageTraits(
+    location="unknown"
+)  # it may be any file system, so its mount selects the advice
 
 
 class Folder(PersistentStorage):
     path: str
     type: str | None = None  # the file system that it must be, such as nfs4 or gpfs
+
+    @property
+    def traits(self) -> StorageTraits:
+        return FOLDER_TRAITS
 
     def check(self) -> None:
         host.require_folder(expand(self.path))

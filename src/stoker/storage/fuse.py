@@ -16,7 +16,7 @@ from stoker.data.cache import Caches
 from stoker.data.source import Place, library_for
 from stoker.data.staging import Method, StagingSource
 from stoker.errors import Cancelled, SetupError, StokerError
-from stoker.record import Staging, StorageFacts
+from stoker.record import Staging, StorageFacts, StorageTraits
 from stoker.schema import Command, Size, choices
 from stoker.site import expand
 from stoker.storage import fuse_daemon, urls
@@ -65,6 +65,11 @@ class Fuse(Mounted, BucketAccess, HdfsAccess):
                 "alluxio needs a 'cache_size' for each node, or 0 to rely on its workers' caches"
             )
         return self
+
+    @property
+    def traits(self) -> StorageTraits:
+        # A read is served by the node's own cache or by the store behind it.
+        return StorageTraits(location="unknown", advice_family="fuse")
 
     @property
     def _cached(self) -> bool:
@@ -200,8 +205,8 @@ class Fuse(Mounted, BucketAccess, HdfsAccess):
         if self._cached:
             sizes = nodes.within(600).call(fuse_daemon.cached_bytes, self.folder(nodes))
             counters["cached on the nodes"] = format_size(sum(sizes.values()))
-        found = {"details": details, "counters": counters, "caches_locally": self._cached}
-        return super().describe(nodes, data).with_changes(**found)
+        facts = super().describe(nodes, data)
+        return facts.with_changes(details=details, counters=counters, caches_locally=self._cached)
 
 
 def _make_folder(path: str) -> None:

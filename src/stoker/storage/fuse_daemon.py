@@ -69,7 +69,9 @@ class _Daemon:
         if ending := self._ending():
             raise StokerError(self.quoting(f"{ending} and did not mount"))
 
-    def _exit(self) -> os.waitid_result | None:
+    def _exit(
+        self,
+    ) -> "os.waitid_result | None":  # quoted, because macOS lacks it and `stoker plan` imports this
         """Leaves the child unreaped, so that its group's number cannot pass to a stranger."""
         flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
         return os.waitid(os.P_PID, self._process.pid, flags) if self._process else None

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from stoker.schema import Count
-from stoker.storage.remote import Access, Address, Remote
+from stoker.storage.remote import Access, Address, RemoteStorage
 
 
 class HdfsAccess(Access):
@@ -14,5 +14,5 @@ class HdfsAccess(Access):
     replication: Count | None = None  # of what Stoker writes
 
 
-class Hdfs(Remote, HdfsAccess):
+class Hdfs(RemoteStorage, HdfsAccess):
     url: Annotated[str, Field(pattern="^hdfs://")]

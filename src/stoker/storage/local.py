@@ -3,6 +3,7 @@
 from typing import Literal
 
 from stoker.data.staging import Layout
+from stoker.record import StorageTraits
 from stoker.storage.folder import Folder
 
 
@@ -12,6 +13,12 @@ class Local(Folder):
     @property
     def layout(self) -> Layout:
         return self.staging
+
+    @property
+    def traits(self) -> StorageTraits:
+        return StorageTraits(
+            location="nodes", limits_per_node=True, metadata_grows=True, advice_family="local"
+        )
 
     def check(self) -> None:
         """A login node need not have the disk."""

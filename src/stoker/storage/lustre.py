@@ -123,12 +123,12 @@ class Lustre(Mounted):
             view.silent for view in nodes.call(lustre_facts.osts, self._root(nodes)).values()
         )
         ask_osts = [["lfs", "df", "--lazy", self._root(nodes)]] if all_answer and shutil.which("lfs") else []
-        own = {
-            "node_commands": [*ask_osts, drop_locks] if drop_locks else [],
-            "keeps_locks": not drop_locks,
-            "direct_from_bytes": self._client(nodes).direct_from_bytes,
-        }
-        return super().caches(nodes).with_changes(**own)
+        caches = super().caches(nodes)
+        return caches.with_changes(
+            node_commands=[*ask_osts, drop_locks] if drop_locks else [],
+            keeps_locks=not drop_locks,
+            direct_from_bytes=self._client(nodes).direct_from_bytes,
+        )
 
     def counters(self, nodes: Nodes, data: Place) -> dict[str, int]:
         each = list(nodes.call(lustre_facts.client_counts, data.url, self._as_root("lctl")).values())

@@ -45,7 +45,7 @@ class Access(Config):
         return None
 
 
-class Remote(PersistentStorage, Access):
+class RemoteStorage(PersistentStorage, Access):
     url: str  # where Stoker may make folders of its own
 
     @property
