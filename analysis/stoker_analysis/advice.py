@@ -1,4 +1,4 @@
-"""What to change, given the limit and the storage."""
+"""Advises what to change, given the limit and the storage."""
 
 from stoker.record import Limit, Record
 from stoker.units import format_rate
@@ -7,7 +7,7 @@ SMALL_FILE_BYTES = 1_000_000
 
 PACK = "Pack the files into shards of 100 MB or more: `stoker data make SHARDS --pack FOLDERS`."
 STAGE = "Stage the data to the nodes' own disks (a storage of kind local, or BeeOND)."
-CACHE = "Put a node-local cache in front of the store (a storage of kind fuse), so that only the first epoch pays."
+CACHE = "Put a node-local cache in front of the store (a storage of kind fuse), so that only the first epoch reads it."
 
 _BY_STORAGE: dict[tuple[Limit, str], str] = {
     ("bandwidth", "beeond"): (
@@ -46,10 +46,8 @@ _GENERAL: dict[Limit, list[str]] = {
     "straggler": [
         "Look at that rank's node (disk, link, other jobs), or leave it out with `sbatch --exclude`."
     ],
-    "client": [
-        "Give the ranks more cores, or spread them over more nodes. This says nothing against the storage."
-    ],
-    "unknown": ["Repeat the run for longer on quiet nodes, with the follow-up experiments on."],
+    "client": ["Give the ranks more cores, or spread them over more nodes. The storage is not the limit."],
+    "unknown": ["Repeat the run for longer on otherwise idle nodes, with the follow-up experiments on."],
 }
 
 
@@ -70,7 +68,7 @@ def _about_reading(limit: Limit, record: Record) -> list[str]:
         advice.append(
             "Shuffle by file with a buffer (--shuffle files)."
             if by_record
-            else "Read more at once (--read-size 4MiB)."
+            else "Use larger reads (--read-size 4MiB)."
         )
     if settings and limit == "latency":
         advice.append(f"Read with more threads (--read-threads {4 * settings.read_threads}).")
@@ -80,7 +78,7 @@ def _about_reading(limit: Limit, record: Record) -> list[str]:
 
 
 def _about_caches(record: Record) -> list[str]:
-    """Where BeeOND's servers could not be emptied, this comes before any advice that rests on the warm figures."""
+    """Advises on a cache that eviction did not empty. This precedes any advice that rests on warm figures."""
     settings = record.settings
     evicted = settings and settings.cache == "cold" and not settings.direct
     advice = _IF_STILL_WARM.get(_family(record))
@@ -92,7 +90,10 @@ def advice_for(limit: Limit, record: Record) -> list[str]:
     if limit == "none":
         cold = record.measurement.cache == "cold"
         return (
-            [] if cold else advice or ["Repeat it with caches proved cold before you rely on this storage."]
+            []
+            if cold
+            else advice
+            or ["Repeat the run with caches that are shown to be cold before you rely on this storage."]
         )
     advice += _about_reading(limit, record)
     advice += filter(None, [_BY_STORAGE.get((limit, _family(record)))])

@@ -1,4 +1,4 @@
-"""Points that differ in one thing, side by side."""
+"""Compares the results of runs that differ in one condition."""
 
 import math
 from collections import defaultdict
@@ -11,7 +11,7 @@ from stoker_analysis.conditions import label
 from stoker_analysis.scaling import ScalingPoint
 from stoker_analysis.words import count, percent
 
-USUAL_NOISE = 0.03  # of a run that was not repeated
+USUAL_NOISE = 0.03  # assumed for a run that was not repeated
 _LEAST_NOISE = 0.01  # two repeats can agree by luck
 
 
@@ -26,7 +26,7 @@ class Comparison(Frozen):
 
 
 def clearly_different(first: Sequence[float], second: Sequence[float]) -> bool:
-    """A t test on the logarithms, at about 95%."""
+    """Tests whether two sets of rates differ, by a t test on their logarithms at about 95% confidence."""
     logs = [[math.log(rate) for rate in rates] for rates in (first, second)]
     freedom = len(first) + len(second) - 2
     noise, critical = USUAL_NOISE, 2.0
@@ -49,15 +49,15 @@ def _compare(key: str, fast: ScalingPoint, slow: ScalingPoint) -> Comparison:
     else:
         found = f"{first} is {format_number(ratio)}x as fast as {second}"
     remarks = {
-        "a warm cache took part, so this does not compare storage": "warm" in (fast.cache, slow.cache),
+        "a run had a warm cache, so this does not compare storage": "warm" in (fast.cache, slow.cache),
         "too short to judge": fast.too_short or slow.too_short,
         "both feed the GPUs": all(each.gpu_busy and each.limit == "none" for each in (fast, slow)),
         "one run each": len(fast.repeats) == len(slow.repeats) == 1,
     }
-    said = "; ".join(remark for remark, applies in remarks.items() if applies)
+    applicable = "; ".join(remark for remark, applies in remarks.items() if applies)
     shared = label(fast.conditions, [other for other in fast.conditions if other != key])
     text = f"At {count(fast.gpus, 'GPU')}{f' with {shared}' if shared else ''}, {found}"
-    text += f" ({said})." if said else "."
+    text += f" ({applicable})." if applicable else "."
     return Comparison(
         differ_in=key,
         faster=fast.label,
@@ -70,7 +70,7 @@ def _compare(key: str, fast: ScalingPoint, slow: ScalingPoint) -> Comparison:
 
 
 def comparisons_of(points: Sequence[ScalingPoint]) -> list[Comparison]:
-    """The fastest against each of the others, at the largest size first."""
+    """Compares the fastest of each group with each of the others, starting with the largest number of GPUs."""
     groups = defaultdict(list)
     for point in points:
         # Samples of different workloads are not the same work.

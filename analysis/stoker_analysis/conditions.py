@@ -1,4 +1,4 @@
-"""What makes two runs alike, and short names for what sets them apart."""
+"""Decides which runs are alike, and labels the conditions in which they differ."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -13,21 +13,21 @@ _NAMES = {"step": "step time", "read": "read size", "gpu": "GPU", "cache": "cach
 _SELF_EVIDENT = {"site", "storage", "workload", "mode", "scale", "cache"}
 
 
-class Stored(Protocol):
+class HasStorage(Protocol):
     @property
     def storage(self) -> StorageFacts: ...
     @property
     def dataset(self) -> Dataset | None: ...
 
 
-def storage_name(record: Stored) -> str | None:
-    """The data's path stands for a storage that has no name."""
+def storage_name(record: HasStorage) -> str | None:
+    """Returns the storage's name, or the data's path if the storage has no name."""
     mount = record.storage.mount
     return record.storage.name or (record.dataset.source if record.dataset else mount.path if mount else None)
 
 
 def describe_settings(settings: Settings) -> dict[str, str]:
-    """The settings that change the figure, as people would say them."""
+    """Returns the settings that affect the throughput, with readable names and values."""
     described = {}
     for key, value in settings:
         if key in _INCIDENTAL:
@@ -40,7 +40,7 @@ def describe_settings(settings: Settings) -> dict[str, str]:
 
 
 def conditions_of(record: Record) -> dict[str, str]:
-    """All but the size, the most telling first."""
+    """Returns all of a run's conditions except its size, with the most informative first."""
     warm = any(epoch.cache == "warm" for epoch in record.measurement.epochs[:1])
     return {
         "storage": storage_name(record) or "unnamed",
@@ -53,7 +53,7 @@ def conditions_of(record: Record) -> dict[str, str]:
 
 
 def telling_keys(conditions: Sequence[Mapping[str, str]]) -> list[str]:
-    """The keys that tell the conditions apart, less those that merely follow from an earlier key."""
+    """Returns the keys that tell the conditions apart, without those that merely follow from an earlier key."""
     keys: list[str] = []
     groups = 1
     for key in dict.fromkeys(key for each in conditions for key in each):

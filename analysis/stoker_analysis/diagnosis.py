@@ -1,4 +1,4 @@
-"""Why the GPUs starved. A cause is named only where an experiment points to it."""
+"""Finds why the GPUs starved. A cause is named only where an experiment points to it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ CLEARLY = 1.5  # a ratio of two rates that a few seconds of noise cannot explain
 SAME = 1.25  # rates within this ratio are the same
 RETRIED_SHARE = 0.01
 SATURATED = 0.85
-A_WHOLE_CORE = 0.7  # as much of one as a rank gets on a busy node
+A_WHOLE_CORE = 0.7  # the share of a core that a rank can get on a busy node
 
 _Cause = tuple[Limit, str]
 
@@ -31,7 +31,7 @@ class _Case:
 
     @property
     def needed(self) -> float:
-        """Samples a second that would feed the GPUs."""
+        """Returns the samples per second that would feed the GPUs."""
         return (
             self.rate * self.settings.busy_threshold / self.run.gpu_busy
             if self.run.gpu_busy
@@ -39,7 +39,7 @@ class _Case:
         )
 
     def is_enough(self, experiment: Experiment) -> bool:
-        """Whether the experiment ran too fast for what it tried to be what held the run back."""
+        """Tells whether an experiment was so fast that the part it exercised cannot have limited the run."""
         return experiment.samples_per_s > min(CLEARLY * self.rate, max(self.needed, 1.1 * self.rate))
 
 
@@ -57,8 +57,8 @@ def _throttling(case: _Case) -> _Cause | None:
     return None
 
 
-def _laggard(values: Sequence[float]) -> int | None:
-    """The one whose value is under half of the others' median."""
+def _low_outlier(values: Sequence[float]) -> int | None:
+    """Returns the index of the value that is under half of the others' median, if there is one."""
     if len(values) < 2:
         return None
     lowest = min(range(len(values)), key=values.__getitem__)
@@ -66,9 +66,9 @@ def _laggard(values: Sequence[float]) -> int | None:
 
 
 def _straggler(case: _Case) -> _Cause | None:
-    """The others wait for it, and it is slow by itself too."""
+    """Finds a rank that the others wait for, and that is also slow when it is measured alone."""
     ranks = case.run.ranks
-    slow = _laggard([rank.peer_wait_s for rank in ranks])
+    slow = _low_outlier([rank.peer_wait_s for rank in ranks])
     if slow is None or median(rank.peer_wait_s for rank in ranks) < 0.04 * case.run.steady_s:
         return None
     who = f"the others wait for rank {slow} on {ranks[slow].node}"
@@ -76,7 +76,7 @@ def _straggler(case: _Case) -> _Cause | None:
         return "straggler", f"{who}, whose steps take longest"
     for name, what in (("reads_only", "from the storage"), ("cached", "from memory")):
         rates = case.tried[name].rank_rates if name in case.tried else []
-        if _laggard(rates) == slow:
+        if _low_outlier(rates) == slow:
             usual = _per_s(median([*rates[:slow], *rates[slow + 1 :]]), "reads")
             return (
                 "straggler",
@@ -88,7 +88,7 @@ def _straggler(case: _Case) -> _Cause | None:
 def _between_training_ranks(case: _Case) -> _Cause | None:
     run = case.run
     idle_share = 1 - (run.gpu_busy or 0)
-    # A sum, since any one rank's wait holds all up.
+    # The waits are summed, because any one rank's wait delays all ranks.
     if sum(rank.input_wait_s for rank in run.ranks) / run.steady_s >= idle_share / 4:
         return None
     found = "the ranks hardly wait for input"
@@ -103,7 +103,7 @@ def _between_training_ranks(case: _Case) -> _Cause | None:
 
 
 def _between_ranks(case: _Case) -> _Cause | None:
-    """The GPUs would starve with no storage at all."""
+    """Finds a cause that would starve the GPUs even with no storage at all."""
     if case.settings.mode == "train":
         return _between_training_ranks(case)
     ranks, threshold = case.run.ranks, case.settings.busy_threshold
@@ -113,7 +113,7 @@ def _between_ranks(case: _Case) -> _Cause | None:
     found = f"with no reads at all the GPUs are still only {idle.gpu_busy:.0%} busy"
     if case.settings.allreduce_bytes or len(case.record.nodes) > 1:
         return "network", f"{found}: the time goes to the exchange between ranks"
-    return "client", f"{found}: this machine cannot keep {len(ranks)} ranks in step"
+    return "client", f"{found}: this machine cannot keep {len(ranks)} ranks synchronised"
 
 
 def _decoding_in_training(case: _Case) -> _Cause | None:
@@ -131,11 +131,11 @@ def _decoding_in_training(case: _Case) -> _Cause | None:
 
 
 def _processors(case: _Case) -> _Cause | None:
-    """Comes before any finding against the storage, so that it is never blamed for a CPU."""
+    """Finds a limit in the CPUs. This test precedes the storage's, so that storage is never blamed for a CPU."""
     cached, reads = case.tried["cached"], case.tried["reads_only"]
     limit: Limit = "decode" if case.settings.decode else "client"
     both = (
-        f"from memory the ranks reach {_per_s(cached.samples_per_s)}, and with nothing to do but read "
+        f"from memory the ranks reach {_per_s(cached.samples_per_s)}, and when they only read "
         f"the storage gives {_per_s(reads.samples_per_s)}"
     )
     if not case.is_enough(cached) or cached.samples_per_s < min(reads.samples_per_s, CLEARLY**2 * case.rate):
@@ -165,7 +165,7 @@ def _storage(case: _Case) -> _Cause:
     alone += f"; four times the threads give {format_rate(threads.bytes_per_s)}"
     if small := case.tried.get("small_reads"):
         found = f"{alone}, and reads of 4 KiB reach {_per_s(small.reads_per_s, 'reads')}"
-        by_operations = small.opens_per_s < _requests_a_file(base) * CLEARLY * base.opens_per_s
+        by_operations = small.opens_per_s < _requests_per_file(base) * CLEARLY * base.opens_per_s
     else:
         large = case.tried["large_reads"]
         found = f"{alone}, and large reads give {format_rate(large.bytes_per_s)}"
@@ -175,7 +175,7 @@ def _storage(case: _Case) -> _Cause:
     return ("network" if _link_is_full(case.record) else "bandwidth"), found
 
 
-def _requests_a_file(experiment: Experiment) -> float:
+def _requests_per_file(experiment: Experiment) -> float:
     return max(1, experiment.reads_per_s / experiment.opens_per_s) if experiment.opens_per_s else 1
 
 
@@ -187,7 +187,7 @@ def _link_is_full(record: Record) -> bool:
 
 
 def _against_limits(record: Record) -> list[str]:
-    """What the nodes did, beside the limits that the site config states."""
+    """Sets what the nodes did beside the limits that the site config states."""
     loads, storage = record.measurement.loads, record.storage
     volumes = storage.traits.volumes(len(record.nodes))
     lines = []
@@ -211,8 +211,8 @@ def _against_limits(record: Record) -> list[str]:
     return lines
 
 
-def _disturbed(case: _Case) -> _Cause | None:
-    """The quiet run is the experiment: only the writes differ."""
+def _interference_from_writes(case: _Case) -> _Cause | None:
+    """Blames the ingest and the checkpoints if the same run without them fed the GPUs."""
     quiet = case.record.quiet
     if quiet and (quiet.gpu_busy or 0) >= case.settings.busy_threshold:
         return (
@@ -223,7 +223,7 @@ def _disturbed(case: _Case) -> _Cause | None:
 
 
 def _cause(case: _Case) -> _Cause:
-    if finding := _disturbed(case):
+    if finding := _interference_from_writes(case):
         return finding
     if case.record.quiet:
         case = _Case(case.record, case.settings, case.record.quiet, case.tried)

@@ -1,4 +1,4 @@
-"""Finds the records and the Darshan logs that some paths name."""
+"""Finds the records and the Darshan logs at or under the given paths."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,10 @@ class Inputs:
 
 
 def contents(top: Path, unreadable: list[str]) -> Iterator[str]:
-    """The records under a folder, and the logs that belong to none. A link counts if it leads to a run outside."""
+    """Yields the records under a folder, and the Darshan logs that belong to no run.
+
+    A symbolic link is followed only if it leads to a run outside the folder.
+    """
 
     def refused(error: OSError) -> None:
         unreadable.append(f"{error.filename}: {error.strerror}")
@@ -46,22 +49,22 @@ def contents(top: Path, unreadable: list[str]) -> Iterator[str]:
     yield from (str(file) for file in outside if os.path.isfile(file))
 
 
-def load_sound_record(file: Path) -> Record:
-    """Figures that no run can give would otherwise come out as wrong answers."""
+def load_checked_record(file: Path) -> Record:
+    """Loads a record, and refuses figures that no run can give, since they would lead to wrong answers."""
     if file.exists() and not file.is_file():  # reading a pipe would never end
         raise SetupError(f"{file}: not a plain file")
     record = load_record(file)
     for epoch in [*record.measurement.epochs, *(record.quiet.epochs if record.quiet else [])]:
         steady = (epoch.steady_s, epoch.steady_steps, epoch.steady_samples)
         negative = min(epoch.samples, epoch.bytes, epoch.seconds, epoch.compute_s, *steady) < 0
-        hollow = (epoch.samples and not (epoch.seconds and epoch.bytes)) or (
+        without_time_or_bytes = (epoch.samples and not (epoch.seconds and epoch.bytes)) or (
             epoch.compute_s and not epoch.steady_s
         )
-        uneven = any(steady) and not all(steady)
+        partly_steady = any(steady) and not all(steady)
         if (
             negative
-            or hollow
-            or uneven
+            or without_time_or_bytes
+            or partly_steady
             or record.ranks < 1
             or (record.settings and record.settings.batch_size < 1)
         ):
@@ -70,7 +73,10 @@ def load_sound_record(file: Path) -> Record:
 
 
 def find_inputs(paths: Sequence[Path]) -> Inputs:
-    """A bad record is an error if it was named, and is only listed if it was found among others."""
+    """Loads the inputs.
+
+    A bad record is an error if the user named it, and is only listed if it was found in a folder.
+    """
     files: dict[str, Path] = {}
     unreadable: list[str] = []
     for path in paths:
@@ -87,7 +93,7 @@ def find_inputs(paths: Sequence[Path]) -> Inputs:
             logs.append(file)
             continue
         try:
-            runs.append(Run(file.parent, load_sound_record(file)))
+            runs.append(Run(file.parent, load_checked_record(file)))
         except SetupError as error:
             if file in paths or len(files) == 1:
                 raise

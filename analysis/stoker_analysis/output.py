@@ -8,7 +8,7 @@ from stoker_analysis.inputs import LOG_SUFFIXES
 
 
 def _replaceable(path: Path, text: str, suffixes: tuple[str, ...]) -> bool:
-    """A name forgotten after --html must not cost a measurement, nor /dev/null its place."""
+    """Tells whether a path may be overwritten. Forgetting the name after --html must not destroy a record."""
     if path.name == FILE_NAME or path.name.endswith(LOG_SUFFIXES):
         return False
     if not path.is_file():
@@ -18,7 +18,10 @@ def _replaceable(path: Path, text: str, suffixes: tuple[str, ...]) -> bool:
 
 
 def write_output(path: Path, text: str, *suffixes: str) -> None:
-    """Replaces a file only if it is empty, starts as `text` does, or has one of the `suffixes`."""
+    """Writes the text.
+
+    It replaces a file only if that is empty, starts as `text` does, or has one of the `suffixes`.
+    """
     try:
         if not _replaceable(path, text, suffixes):
             raise SetupError(

@@ -1,4 +1,4 @@
-"""Several runs: repeats gathered into points, and points into curves of throughput against GPUs."""
+"""Gathers repeated runs into points, and the points into curves of throughput against GPUs."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +16,7 @@ KNEE_EFFICIENCY = 0.8
 
 
 class ScalingPoint(Frozen):
-    """The means over the repeats of one run."""
+    """A point holds the means over the repeats of one run."""
 
     label: str
     conditions: dict[str, str]  # those in which the report's runs differ
@@ -40,7 +40,7 @@ class ScalingPoint(Frozen):
 class Curve(Frozen):
     label: str
     points: list[ScalingPoint]
-    ideal_samples_per_s: list[float]  # the smallest run's rate for each GPU, kept up
+    ideal_samples_per_s: list[float]  # the smallest run's rate per GPU, times the GPUs
     efficiency: list[float]
     knee_gpus: int | None  # the last size that scaled well; None if all did
 
@@ -89,7 +89,7 @@ def points_of(runs: Sequence[tuple[Record, Summary | None]]) -> list[ScalingPoin
     runs = [run for run in runs if measured(run[0])]
     conditions = [conditions_of(record) for record, _ in runs]
     shapes = [(record.ranks, len(record.nodes)) for record, _ in runs]
-    # What follows from the size alone, such as a count of servers, must not cut a curve into pieces.
+    # A detail that follows from the size alone, such as the number of servers, must not split a curve.
     details = {key for record, _ in runs for key in record.storage.details}
     sized = [{"": str(ranks), **each} for each, (ranks, _) in zip(conditions, shapes, strict=True)]
     for key in details - set(telling_keys(sized)):

@@ -1,4 +1,4 @@
-"""After how many epochs copying the data first beats reading it where it is."""
+"""Works out after how many epochs staging the data beats reading it in place."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ class Payback(Frozen):
     epochs: int | None  # None: an epoch in place is no slower, so staging never pays
     staged_epoch_s: float
     in_place_epoch_s: float
-    estimated: bool  # from the staging rate, for want of a run that read in place
+    estimated: bool  # no run read in place, so that time comes from the staging rate
 
 
 def _epoch_s(record: Record, dataset_bytes: int) -> float | None:
@@ -22,7 +22,7 @@ def _epoch_s(record: Record, dataset_bytes: int) -> float | None:
     return dataset_bytes / measurement.bytes_per_s if measurement.bytes_per_s else None
 
 
-def _job(record: Record) -> object:
+def _work_of(record: Record) -> object:
     settings, dataset = record.settings, record.dataset
     if not settings or not dataset:
         return None
@@ -38,7 +38,7 @@ def _job(record: Record) -> object:
 
 def payback(record: Record, others: Sequence[Record] = ()) -> Payback | None:
     staging, dataset = record.staging, record.dataset
-    if not staging or not staging.bytes or staging.kept_files:  # an earlier job paid for those
+    if not staging or not staging.bytes or staging.kept_files:  # an earlier job's time is unknown
         return None
     if not dataset or not (staged_s := _epoch_s(record, dataset.bytes)):
         return None
@@ -46,7 +46,7 @@ def payback(record: Record, others: Sequence[Record] = ()) -> Payback | None:
         seconds
         for other in others
         if other.status == "ok" and not other.staging and other.measurement.cache != "warm"
-        if _job(other) == _job(record) and (seconds := _epoch_s(other, dataset.bytes))
+        if _work_of(other) == _work_of(record) and (seconds := _epoch_s(other, dataset.bytes))
     ]
     in_place_s = median(in_place) if in_place else staging.seconds * dataset.bytes / staging.bytes
     saved_s = in_place_s - staged_s

@@ -1,4 +1,4 @@
-"""Small pieces of English that several analyses need."""
+"""Holds the small pieces of English that several analyses need."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ CAUSES: dict[Limit, str] = {
     "client": "the reader's CPU",
     "unknown": "an unknown cause",
 }
-# Control characters steer terminals and break XML; lone surrogates come from names that are not UTF-8.
+# Control characters can command a terminal and break XML; lone surrogates come from names that are not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -31,7 +31,7 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
 
 
 def percent(share: float) -> str:
-    """With a decimal where rounding would turn a little into none, or most into all."""
+    """Formats a share, with a decimal where rounding would show 0% or 100% for a share that is neither."""
     return f"{share:.1%}" if 0 < abs(share) < 0.01 or 0.99 < share < 0.9995 else f"{share:.0%}"
 
 

@@ -1,6 +1,6 @@
-"""Errors that users see as a message. Any other exception is a bug in Stoker."""
+"""Defines the errors that users see as a message. Any other exception is a bug in Stoker."""
 
-SHORT_OF_TARGET = 3  # the exit status of a measurement that worked and fell short
+SHORT_OF_TARGET = 3  # the exit status of a measurement that worked but missed its target
 
 
 class StokerError(Exception):
@@ -10,7 +10,7 @@ class StokerError(Exception):
 
 
 class SetupError(StokerError):
-    """Bad input or set-up."""
+    """The input or the set-up is wrong."""
 
     exit_status = 2
 

@@ -1,4 +1,4 @@
-"""Progress for people. It goes to standard error, which leaves standard output to results."""
+"""Prints progress messages. They go to standard error, which leaves standard output to the results."""
 
 import os
 import sys
@@ -11,32 +11,32 @@ from typing import TextIO
 PROGRESS_EVERY_S = 15
 MAX_SILENCE_S = 20
 
-_said_at = 0.0
+_last_message_at = 0.0
 
 
 def write_line(text: str, stream: TextIO) -> None:
-    """A closed terminal, a broken pipe or a full disk must not change how a job ends."""
+    """Prints a line, and ignores a closed terminal, a broken pipe or a full disk, which must not end a job."""
     try:
         print(text, file=stream, flush=True)
     except OSError:
-        with open(os.devnull, "w") as nowhere:  # or Python's last flush would fail, and set the exit status
+        with open(os.devnull, "w") as nowhere:  # a failed flush at exit would change the exit status
             os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def say(text: str) -> None:
-    global _said_at
-    _said_at = time.monotonic()
+    global _last_message_at
+    _last_message_at = time.monotonic()
     write_line(f"[{time.strftime('%H:%M:%S')}] {text}", sys.stderr)
 
 
 @contextmanager
 def never_silent(what: str) -> Iterator[None]:
-    """For work that has no progress of its own to tell, such as TensorFlow's start."""
+    """Prints a regular message during work that reports no progress itself, such as TensorFlow's start."""
     start, done = time.monotonic(), threading.Event()
 
     def watch() -> None:
         while not done.wait(1):
-            if time.monotonic() - max(_said_at, start) > MAX_SILENCE_S:
+            if time.monotonic() - max(_last_message_at, start) > MAX_SILENCE_S:
                 say(f"{what}: still under way after {time.monotonic() - start:.0f} s")
 
     threading.Thread(target=watch, daemon=True).start()
@@ -47,7 +47,7 @@ def never_silent(what: str) -> Iterator[None]:
 
 
 class Every:
-    """True at most once in each interval."""
+    """This timer is due at most once in each interval."""
 
     def __init__(self, interval_s: float = PROGRESS_EVERY_S) -> None:
         self._interval_s = interval_s

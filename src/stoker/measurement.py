@@ -1,19 +1,19 @@
-"""The part of a record that the ranks measure. Sizes are in bytes and times in seconds."""
+"""Defines the part of a record that the ranks measure. Sizes are in bytes and times in seconds."""
 
 from typing import Literal
 
 from stoker.schema import Frozen
 
-MIN_STEPS = 20  # fewer are too short to judge
+MIN_STEPS = 20  # a run with fewer steps is too short to judge
 
 CacheState = Literal["cold", "warm", "unknown"]
 
 
 class Epoch(Frozen):
-    """From the first read to the last step, between two barriers.
+    """An epoch is timed between two barriers, from the first read to the last step.
 
-    The steady part is the steps after the first in which every rank had a full batch. Its compute,
-    input wait and peer wait are means over the ranks.
+    The steady part is the steps after the first in which every rank had a full batch. Its compute, input wait and
+    peer wait are averages of all ranks.
     """
 
     samples: int
@@ -44,8 +44,8 @@ class Rank(Frozen):
     compute_s: float
     input_wait_s: float
     peer_wait_s: float
-    reader_wait_s: float = 0  # the share of the input wait that the reader caused, as against decoding
-    copy_wait_s: float = 0  # the share of the input wait that copies to the device caused
+    reader_wait_s: float = 0  # the part of the input wait that reading caused, and not decoding
+    copy_wait_s: float = 0  # the part of the input wait that copies to the device caused
     read_s: float = 0  # summed over its threads
     cpu_s: float = 0
     peak_memory_bytes: int = 0
@@ -54,7 +54,7 @@ class Rank(Frozen):
 
 
 class Slice(Frozen):
-    """One of the equal slices of the measured time, which leaves out the gaps between epochs."""
+    """The measured time, without the gaps between epochs, is cut into equal slices."""
 
     end_s: float
     samples_per_s: float
@@ -62,7 +62,7 @@ class Slice(Frozen):
 
 
 class Bucket(Frozen):
-    """Values above half of `up_to`, and no more than it."""
+    """A histogram bucket counts the values above half of `up_to`, and no greater than `up_to`."""
 
     up_to: float
     count: int
@@ -79,13 +79,13 @@ class Reads(Frozen):
 
 
 class NodeLoad(Frozen):
-    """What a whole node did during the epochs, other people's work included."""
+    """This is the load on a whole node during the epochs, including other users' work."""
 
     node: str
     cpu_busy: float
     disk_bytes_per_s: float
     disk_reads_per_s: float
-    disk_busy: float  # of its busiest disk
+    disk_busy: float  # the utilisation of its busiest disk
     network_bytes_per_s: float  # received
 
 
@@ -139,7 +139,7 @@ class Measurement(Frozen):
 
     @property
     def gpu_busy(self) -> float | None:
-        """None when there was no steady step, or no step time."""
+        """Returns the share of the steady state spent in steps, or None with no steady step or no step time."""
         compute_s = sum(epoch.compute_s for epoch in self.epochs)
         return min(1.0, compute_s / self.steady_s) if compute_s else None
 
@@ -154,7 +154,7 @@ class Measurement(Frozen):
 
     @property
     def cache(self) -> CacheState:
-        """The least trustworthy state of any epoch."""
+        """Returns the least trustworthy cache state of any epoch."""
         states = {epoch.cache for epoch in self.epochs}
         return "warm" if "warm" in states else "cold" if states == {"cold"} else "unknown"
 
@@ -165,7 +165,7 @@ ExperimentName = Literal[
 
 
 class Experiment(Frozen):
-    """A few seconds with one thing changed. Rates are sums over the ranks."""
+    """An experiment repeats the run for a few seconds with one thing changed. Rates are sums over the ranks."""
 
     name: ExperimentName
     seconds: float
@@ -175,4 +175,4 @@ class Experiment(Frozen):
     opens_per_s: float = 0
     cpu_busy: float = 0  # the cores that a rank kept busy, on average
     gpu_busy: float | None = None
-    rank_rates: list[float] = []  # each rank's own operations a second
+    rank_rates: list[float] = []  # each rank's own operations per second

@@ -1,4 +1,4 @@
-"""The part of a record that a probe measures. Counts and rates are sums over the nodes."""
+"""Defines the part of a record that a probe measures. Counts and rates are sums over the nodes."""
 
 from typing import Literal
 
@@ -14,7 +14,7 @@ GdsPath = Literal["direct", "bounce"]
 
 
 class FilesPoint(Frozen):
-    """Writes are timed until they are durable."""
+    """This is the rate at one file size and thread count. Writes are timed until they are durable."""
 
     phase: Phase
     file_bytes: int
@@ -23,12 +23,12 @@ class FilesPoint(Frozen):
     files_per_s: float
     bytes: int | None = None
     seconds: float | None = None
-    cache: CacheState = "unknown"  # of a read
+    cache: CacheState = "unknown"  # applies to reads only
     cache_evidence: str = ""
 
 
 class Need(Frozen):
-    """What a workload reads when all the GPUs of the probed nodes are fed."""
+    """This is the read rate that a workload needs to feed all the GPUs of the probed nodes."""
 
     workload: str
     gpu: str
@@ -39,9 +39,9 @@ class Need(Frozen):
 
 
 class WritePass(Frozen):
-    """One download, under one set of kernel settings."""
+    """This is one simulated download, under one set of kernel settings."""
 
-    changed: dict[str, int] = {}  # what Stoker set for it
+    changed: dict[str, int] = {}  # the kernel settings that Stoker changed for this pass
     vm: dict[str, int]  # vm.dirty_* on the first node
     threads: int  # on each node
     write_bytes: int
@@ -50,10 +50,10 @@ class WritePass(Frozen):
     returned_s: float  # until the last write returned
     durable_s: float  # until the last fsync returned
     mean_latency_s: float
-    p99_latency_s: float  # of the worst node
+    p99_latency_s: float  # on the worst node
     max_latency_s: float
     stalls: int
-    stalled_s: float  # of one thread, on average
+    stalled_s: float  # the average time that one thread spent in stalls
     progress: list[float]  # bytes written at even steps from 0 to returned_s
 
 
@@ -87,7 +87,7 @@ class GdsPoint(Frozen):
 class ProbeResult(Frozen):
     name: ProbeName
     tool: str
-    folder: str | None = None  # where it was asked to work
+    folder: str | None = None  # the folder that the user named
     files: list[FilesPoint] = []
     needs: list[Need] = []
     write: list[WritePass] = []

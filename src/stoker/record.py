@@ -1,4 +1,4 @@
-"""The record: the one thing that crosses from measuring to analysis."""
+"""Defines the record, which is all that passes from a measurement to the analysis."""
 
 import os
 import secrets
@@ -35,7 +35,7 @@ Limit = Literal[
 
 
 class Settings(Frozen):
-    """A run's flags, with the workload's and the site's defaults filled in."""
+    """These are a run's flags, with the workload's and the site's defaults filled in."""
 
     workload: str
     mode: Literal["train", "emulate"] = "emulate"
@@ -73,7 +73,7 @@ class Node(Frozen):
 
 
 class Mount(Frozen):
-    """As the kernel reports it."""
+    """This describes a mount as the kernel reports it."""
 
     path: str
     type: str
@@ -113,10 +113,10 @@ class StorageFacts(Frozen):
     traits: StorageTraits = Field(default_factory=lambda fields: _traits_from_kind(fields["kind"]))
     stand_in: bool = False
     mount: Mount | None = None
-    details: dict[str, str] = {}  # stripes, servers, replication
+    details: dict[str, str] = {}  # the layout: stripes, servers, replication
     counters: dict[str, str] = {}  # what differs from run to run: fill, client statistics
     caches_locally: bool = False  # later epochs come from a cache on the nodes, by design
-    # As the site config states them:
+    # The rest are copied from the site config.
     bandwidth: float | None = None
     iops: int | None = None
     burst: Burst | None = None
@@ -135,26 +135,26 @@ class Dataset(Frozen):
 class Staging(Frozen):
     layout: Literal["spread", "copy", "shard"]
     files: int
-    bytes: int  # copied, over all nodes
-    seconds: float  # copying and flushing
+    bytes: int  # the sum over all nodes
+    seconds: float  # the time to copy and to flush
     retries: int = 0
     retries_hidden: bool = False  # a client library was left to retry, so `retries` is a lower bound
     verified: Literal["checksum", "size"] | None = None
     verify_s: float = 0
-    kept_files: int = 0  # that an earlier job had staged, and that were not copied again
+    kept_files: int = 0  # files that an earlier job had staged, and that were not copied again
 
 
 class DarshanFacts(Frozen):
     logs: list[str] = []  # relative to the run's folder
-    note: str | None = None  # why there is no log, or why it cannot be whole
+    note: str | None = None  # why there is no log, or why it is incomplete
 
 
 class Leftover(Frozen):
-    """Something that the job made and has not removed."""
+    """This is something that the job made and has not removed."""
 
     what: str
-    nodes: list[str]  # on which to run the command
-    command: str  # that removes it
+    nodes: list[str]  # where to run the command
+    command: str  # the command that removes it
     reason: str | None = None  # None if its removal has not been tried, or has not ended
 
     def describe(self) -> str:
@@ -182,7 +182,7 @@ class Trial(Frozen):
 
 
 class Rule(Frozen):
-    """One of MLPerf Storage's run rules."""
+    """This is one of MLPerf Storage's run rules, and whether the validation met it."""
 
     text: str
     met: bool
@@ -194,12 +194,12 @@ class Validation(Frozen):
 
     asked_gpus: int | None
     max_gpus: int
-    lower_bound: bool  # the storage's edge was not reached
+    lower_bound: bool  # the storage's limit was not reached, so it may feed more
     passed: bool
     answer: str  # the headline
     objections: list[str] = []  # why it did not pass, each with its remedy
     cache_waived: bool = False
-    verdict: Verdict  # of the smallest trial that starved
+    verdict: Verdict  # the diagnosis of the smallest trial that starved
     trials: list[Trial]
     rules: list[Rule] = []
 
@@ -225,7 +225,7 @@ class Record(Frozen):
     dataset: Dataset | None = None
     stages: dict[str, float] = {}  # seconds, in the order in which they ran
     staging: Staging | None = None
-    other_retries: int = 0  # of listing and describing; staging and the epochs count their own
+    other_retries: int = 0  # retries while listing and describing; staging and the epochs count their own
     measurement: Measurement = Measurement()
     quiet: Measurement | None = None  # the same run without its ingest and checkpoints
     experiments: list[Experiment] = []
@@ -242,7 +242,7 @@ class Record(Frozen):
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Readers see the old file or the new one, on a shared file system too."""
+    """Writes a file so that readers see the old content or the new, on a shared file system too."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         with partial.open("x", encoding="utf-8", errors="backslashreplace") as file:
@@ -259,7 +259,7 @@ def save_record(record: Record, folder: Path) -> None:
 
 
 def load_record(path: Path) -> Record:
-    """From a run's folder or from the file itself."""
+    """Reads a record from a run's folder, or from the file itself."""
     path = path / FILE_NAME if path.is_dir() else path
     try:
         if path.stat().st_size > MAX_RECORD_BYTES:

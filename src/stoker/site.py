@@ -1,4 +1,4 @@
-"""The site config: all that differs between clusters."""
+"""Defines the site config, which holds everything that differs between clusters."""
 
 import os
 import re
@@ -23,9 +23,7 @@ class Slurm(Config):
     qos: str | None = None
     reservation: str | None = None
     gres: str | None = None
-    mem: Annotated[str, Field(pattern=r"^\d+[KMGT]?$")] | None = (
-        None  # of each node, as sbatch --mem takes it
-    )
+    mem: Annotated[str, Field(pattern=r"^\d+[KMGT]?$")] | None = None  # per node, as for sbatch --mem
 
 
 class Launcher(Config):
@@ -67,14 +65,14 @@ class Container(Config):
 
 
 class Burst(Config):
-    """Credits that let a volume run at `bandwidth` and that come back at `accrual`."""
+    """A volume spends credits to run at `bandwidth`, and earns them back at the rate `accrual`."""
 
     accrual: Rate
     credits: Size
 
 
 class StorageSpec(Config):
-    """What every kind of storage may state. Each kind adds keys of its own."""
+    """Every kind of storage accepts these keys, and adds keys of its own."""
 
     kind: str
     stand_in: bool = False
@@ -113,7 +111,7 @@ class Site(Config):
 
 
 def site_file(name: str | None) -> Path | None:
-    """The file for a path or for a name in ./site-configs. $STOKER_SITE is the default."""
+    """Returns the config file for a path, or for a name in ./site-configs. The default is $STOKER_SITE."""
     name = name or os.environ.get("STOKER_SITE")
     if not name:
         return None
@@ -128,7 +126,7 @@ def site_file(name: str | None) -> Path | None:
 
 
 def load_site(name: str | None) -> Site:
-    """The named site, or a nameless one with the defaults."""
+    """Loads the named site. With no name and no $STOKER_SITE, it returns a site with the defaults."""
     path = site_file(name)
     return validate(Site, {"name": path.stem, **read_yaml(path)}, str(path)) if path else Site()
 

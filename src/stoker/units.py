@@ -1,4 +1,4 @@
-"""Sizes, rates and times as people type and read them."""
+"""Parses and formats sizes, rates and times as people write them."""
 
 import math
 import re
@@ -57,7 +57,7 @@ def parse_count(value: object) -> int:
 
 
 def format_number(value: float) -> str:
-    """Three significant digits, or all the digits before the point."""
+    """Formats a number with three significant digits, or with all the digits before the point."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
@@ -67,7 +67,7 @@ def format_size(size_bytes: float) -> str:
 
 
 def format_block(size_bytes: int) -> str:
-    """In binary units where it is a whole number of them, as the sizes of reads and files often are."""
+    """Formats a size in binary units if it is a whole number of them, as read and file sizes often are."""
     for shift, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
         if size_bytes % (1 << shift) == 0 and 0 < size_bytes >> shift < 1024:
             return f"{size_bytes >> shift} {unit}"

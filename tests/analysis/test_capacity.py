@@ -222,7 +222,7 @@ def test_local_disks_grow_with_the_nodes_and_shared_storage_does_not(from_record
     made = [starved(8, 2000, storage="nvme", facts={"kind": "local"}), starved(8, 2000)]
     local, shared = from_records(made, "--gpus", 32)["options"]
     assert (local["storage"], local["on_nodes"], round(local["samples_per_s"])) == ("nvme", 4, 8000)
-    assert "assumes that it grows in step with the nodes" in local["caveats"]
+    assert "assumes that it grows in proportion to the nodes" in local["caveats"]
     assert (shared["on_nodes"], round(shared["samples_per_s"])) == (None, 2000)
 
 
@@ -256,9 +256,9 @@ def test_a_measurement_outranks_the_spec_sheet_and_flags_outrank_both(from_recor
     [
         ([*V100, "--bandwidth", "2,5 GB/s"], "--bandwidth: the comma in '2,5 GB/s' is ambiguous"),
         ([*V100, "--bandwidth", "10Gb/s"], "may mean bits or bytes"),
-        ([*V100, "--bandwidth", "0"], "--bandwidth"),
-        ([*V100, "--iops=100", "--gpus", "0"], "--gpus"),
-        (["--gpu-rate=nan", "--sample-size=1kB", "--iops=1"], "--gpu-rate"),
+        ([*V100, "--bandwidth", "0"], "--bandwidth: Input should be greater"),
+        ([*V100, "--iops=100", "--gpus", "0"], "--gpus: Input should be greater"),
+        (["--gpu-rate=nan", "--sample-size=1kB", "--iops=1"], "--gpu-rate: Input should be"),
         (["--gpu-rate=5", "--iops=1"], "give --sample-size"),
         (["--workload=resnet152", "--gpu=h100", "--iops=1"], "no step time is published"),
         ([*V100, "--iops=1", "--burst-credits=1TB"], "give both"),

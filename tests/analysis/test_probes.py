@@ -90,7 +90,7 @@ def test_the_two_regimes_are_found():
     answer, _ = probe_report([probe("files", files=grid())])
     assert "level off at 10 GB/s" in answer
     assert (
-        "up to 1 MiB are bound by metadata: 4,000 files/s at best, with 8 threads a node, falling" in answer
+        "up to 1 MiB are bound by metadata: 4,000 files/s at best, with 8 threads per node, falling" in answer
     )
 
 
@@ -179,7 +179,7 @@ def test_training_is_a_share_of_the_ceiling_only_if_it_did_the_same_work():
 
 def test_the_gain_of_direct_reads_and_none_after_a_fallback():
     points = transfers({4 * KIB: 4.1, MIB: 1})
-    assert "4.1x, at 4 KiB a read with 16 workers" in probe_report([probe("gds", gds=points)])[0]
+    assert "4.1x, at 4 KiB per read with 16 workers" in probe_report([probe("gds", gds=points)])[0]
     assert "gains nothing" in probe_report([probe("gds", gds=transfers({MIB: 1.02}))])[0]
     answer, [section] = probe_report([probe("gds", gds=points, gds_fallback="it said so")])
     assert "no direct figure" in answer

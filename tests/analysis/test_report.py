@@ -16,10 +16,11 @@ from stoker_analysis.report import gather
 from stoker_analysis.report.blocks import Plot
 from stoker_analysis.report.html import drawn
 from stoker_analysis.report.text import HEIGHT, WIDTH, render_text
+from stoker_analysis.words import count
 from tests.analysis import pages
 from tests.analysis.logs import REAL
 from tests.analysis.records import run, saved, starved
-from tests.support import command, stoker
+from tests.support import ROOT, command, stoker
 
 
 @pytest.fixture
@@ -42,24 +43,29 @@ def test_the_json_that_scripts_rely_on(report):
 
 
 @pytest.mark.parametrize(
-    ("record", "start", "caveat"),
+    ("record", "start", "caveats"),
     [
-        (run(), "The GPUs are fed: 4 GPUs 100% busy at 2,000 samples/s (200 MB/s).", "emulated GPUs"),
-        (starved(8, 1000), "The GPUs starve, limited by the storage's bandwidth: 8 GPUs 25% busy", ""),
-        (run(caches=["warm"]), "Read from a warm cache, which says nothing about the storage", "warm cache"),
-        (run(caches=["cold", "warm"]), "The first epoch read 200 MB/s", "warm cache"),
-        (run(caches=["unknown"]), "The GPUs are fed, though perhaps from a cache", "cache state unknown"),
-        (run(steps=5), "Too short to judge", "too short"),
-        (run(facts={"stand_in": True}), "The GPUs are fed", "stand-in storage"),
-        (run(4, 900, step_s=0), "With no step to wait for, 4 ranks read 900 samples/s", "step time 0"),
-        (run(status="failed", error="rank 3 died"), "This run failed: rank 3 died.", "partial figures"),
-        (run(status="cancelled", measurement={}), "This run was cancelled.", ""),
-        (run(finished=None), "This run has not finished", "partial figures"),
+        (run(), "The GPUs are fed: 4 GPUs 100% busy at 2,000 samples/s (200 MB/s).", []),
+        (starved(8, 1000), "The GPUs starve, limited by the storage's bandwidth: 8 GPUs 25% busy", []),
+        (
+            run(caches=["warm"]),
+            "Read from a warm cache, which says nothing about the storage",
+            ["warm cache"],
+        ),
+        (run(caches=["cold", "warm"]), "The first epoch read 200 MB/s", ["warm cache"]),
+        (run(caches=["unknown"]), "The GPUs are fed, though perhaps from a cache", ["cache state unknown"]),
+        (run(steps=5), "Too short to judge", ["too short to judge"]),
+        (run(facts={"stand_in": True}), "The GPUs are fed", ["stand-in storage, not the real system"]),
+        (run(4, 900, step_s=0), "With no step to wait for, 4 ranks read 900 samples/s", ["step time 0"]),
+        (run(status="failed", error="rank 3 died"), "This run failed: rank 3 died.", ["partial figures"]),
+        (run(status="cancelled", measurement={}), "This run was cancelled.", []),
+        (run(finished=None), "This run has not finished", ["partial figures"]),
     ],
 )
-def test_the_answer_comes_first_with_its_caveats(report, record, start, caveat):
+def test_the_answer_comes_first_with_its_caveats(report, record, start, caveats):
     answer = " ".join(report(record).out.partition("\n\n")[0].split())
-    assert answer.startswith(start) and caveat in answer.partition("[")[2]
+    assert answer.startswith(start)
+    assert answer.endswith(f" [{'; '.join(['emulated GPUs', *caveats])}]")
 
 
 def test_a_runs_page_goes_from_the_time_to_how_to_repeat_it(tmp_path):
@@ -74,6 +80,12 @@ def test_a_runs_page_goes_from_the_time_to_how_to_repeat_it(tmp_path):
         "How to repeat it",
     ]
     assert [each.title for each in page.sections if each.blocks and each.title in wanted] == wanted
+
+
+def test_a_validations_measured_sections_name_the_trial_that_they_show():
+    found = gather([ROOT / "tests/fixtures/records/validation"])
+    gpus = found.runs[0].record.validation.max_gpus
+    assert f"Epochs, at {count(gpus, 'GPU')}" in [section.title for section in found.page().sections]
 
 
 @pytest.mark.parametrize("make", pages.PAGES)

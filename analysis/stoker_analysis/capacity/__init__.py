@@ -1,1 +1,1 @@
-"""How far a storage will go, and at what cost."""
+"""Predicts how many GPUs a storage will feed, and at what cost."""

@@ -1,4 +1,4 @@
-"""Burst credits: a bucket of bytes that reading empties and time refills."""
+"""Models burst credits as a bucket of bytes that reading empties and time refills."""
 
 import math
 
@@ -7,14 +7,17 @@ from stoker.site import Burst
 
 
 class Budget(Frozen):
-    runs_out_s: float | None  # from a full bucket, by the clock; None if it never does
-    earned_bytes: float  # in each idle spell
-    earned_burst_s: float  # how long those last at the job's rate
-    earned_burst_with_accrual_s: float | None  # counting what accrues meanwhile
+    runs_out_s: float | None  # elapsed time until a full bucket is empty; None if it never is
+    earned_bytes: float  # in each idle period
+    earned_burst_s: float  # how long the earned bytes last at the job's rate
+    earned_burst_with_accrual_s: float | None  # the same, counting what accrues meanwhile
 
 
 def budget(burst: Burst, bytes_per_s: float, duration_s: float | None = None, idle_s: float = 0) -> Budget:
-    """A job reads for `duration_s`, or for ever. With `idle_s` it then rests and starts again."""
+    """Works out when the credits run out.
+
+    The job reads for `duration_s`, or without end. With `idle_s`, it then idles for that long and starts again.
+    """
     drain = bytes_per_s - burst.accrual
     earned = min(burst.accrual * idle_s, burst.credits)
     runs_out_s = burst.credits / drain if drain > 0 else None

@@ -1,4 +1,4 @@
-"""The storages to plan for: those measured, the one on a spec sheet, or those that the site states."""
+"""Chooses the storages to plan for: those measured, the one on a spec sheet, or those in the site config."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -42,8 +42,8 @@ def _measured(runs: Sequence[Record], probes: Sequence[Record]) -> list[Candidat
     for each, run in zip(conditions, runs, strict=True):
         groups[label(each, keys)].append(run)
     for probe in probes:
-        homes = [name for name, group in groups.items() if _same_storage(probe.storage, group[0].storage)]
-        for name in homes or [storage_name(probe) or "probed"]:
+        matching = [name for name, group in groups.items() if _same_storage(probe.storage, group[0].storage)]
+        for name in matching or [storage_name(probe) or "probed"]:
             groups[name].append(probe)
     return [
         Candidate(name, max(group, key=lambda record: (not record.probe, record.started)).storage, group)
@@ -51,8 +51,8 @@ def _measured(runs: Sequence[Record], probes: Sequence[Record]) -> list[Candidat
     ]
 
 
-def _restated(facts: StorageFacts, spec: StorageSpec | None, question: Question) -> StorageFacts:
-    """Flags outrank today's site config, which outranks what a record kept of it."""
+def _with_current_limits(facts: StorageFacts, spec: StorageSpec | None, question: Question) -> StorageFacts:
+    """Updates the stated limits. Flags override the current site config, which overrides the record's copy of it."""
     if (question.burst_credits is None) != (question.burst_accrual is None):
         raise SetupError("give both --burst-credits and --burst-accrual")
     stated = spec or facts
@@ -92,4 +92,7 @@ def candidates(
         ours = all(record.site in (None, site.name) for record in each.records)
         return site.storages.get(each.facts.name or "") if ours else None
 
-    return [Candidate(each.name, _restated(each.facts, spec(each), question), each.records) for each in found]
+    return [
+        Candidate(each.name, _with_current_limits(each.facts, spec(each), question), each.records)
+        for each in found
+    ]

@@ -1,4 +1,4 @@
-"""The ceilings of one storage, measured or stated, for the nodes that the GPUs will be in."""
+"""Finds the ceilings of one storage, measured or stated, for the nodes that will hold the GPUs."""
 
 import math
 from collections.abc import Sequence
@@ -18,23 +18,23 @@ from stoker_analysis.words import count
 class Cluster:
     gpus: int
     nodes: int
-    gpus_a_node: int
+    gpus_per_node: int
     link_bytes_per_s: float | None
 
 
 def cluster_of(gpus: int, site: Site, runs: Sequence[Record]) -> Cluster:
-    """With no site config, runs on several nodes show how many GPUs a node has."""
+    """Works out the nodes for a number of GPUs. With no site config, runs on several nodes give the GPUs per node."""
     shapes = {run.ranks: len(run.nodes) for run in runs if run.nodes}
     seen = max((math.ceil(ranks / nodes) for ranks, nodes in shapes.items()), default=0)
     shown = not site.name and any(nodes > 1 for nodes in shapes.values())
-    gpus_a_node = seen if shown else max(seen, site.gpus.per_node)
+    gpus_per_node = seen if shown else max(seen, site.gpus.per_node)
     link = site.node_network or (runs[-1].node_network_bytes_per_s if runs else None)
     if shapes.get(gpus, 1) > 1:  # a size that was measured is planned as it was run
-        gpus_a_node = math.ceil(gpus / shapes[gpus])
-    return Cluster(gpus, math.ceil(gpus / gpus_a_node), gpus_a_node, link)
+        gpus_per_node = math.ceil(gpus / shapes[gpus])
+    return Cluster(gpus, math.ceil(gpus / gpus_per_node), gpus_per_node, link)
 
 
-def _times(ceiling: Ceiling, factor: float, why: str) -> Ceiling:
+def _scaled(ceiling: Ceiling, factor: float, why: str) -> Ceiling:
     if factor == 1 or ceiling.for_each_gpus:
         return ceiling
     return ceiling.with_changes(
@@ -45,7 +45,7 @@ def _times(ceiling: Ceiling, factor: float, why: str) -> Ceiling:
 
 
 def _measured(candidate: Candidate, demand: Demand, nodes: int) -> list[Ceiling]:
-    """The nodes' own disks grow in number with the nodes. BeeOND's metadata servers do not."""
+    """Returns the measured ceilings. Those of a storage on the job's own nodes are scaled to the planned nodes."""
     traits, records = candidate.facts.traits, candidate.records
     if traits.location != "nodes":
         return measured_ceilings(records, demand)
@@ -55,7 +55,7 @@ def _measured(candidate: Candidate, demand: Demand, nodes: int) -> list[Ceiling]
         if found := measured_ceilings([record for record in records if len(record.nodes) == size], demand):
             why = f"scaled from {count(size, 'node')} to {nodes:,}"
             fixed = None if traits.metadata_grows else "metadata"
-            return [each if each.limit == fixed else _times(each, nodes / size, why) for each in found]
+            return [each if each.limit == fixed else _scaled(each, nodes / size, why) for each in found]
     return []
 
 
@@ -70,15 +70,15 @@ def _link(candidate: Candidate, demand: Demand, cluster: Cluster) -> list[Ceilin
         Ceiling(
             limit="network",
             samples_per_s=link / demand.sample_bytes,
-            source=f"stated: {format_rate(link)} for each node of {count(cluster.gpus_a_node, 'GPU')}",
-            for_each_gpus=cluster.gpus_a_node,
+            source=f"stated: {format_rate(link)} for each node of {count(cluster.gpus_per_node, 'GPU')}",
+            for_each_gpus=cluster.gpus_per_node,
             stated=True,
         )
     ]
 
 
-def _stands(stated: Ceiling, measured: Sequence[Ceiling]) -> bool:
-    """Until the real ceiling has been found, or the stated one beaten."""
+def _still_applies(stated: Ceiling, measured: Sequence[Ceiling]) -> bool:
+    """Tells whether a stated ceiling still applies. It does until the real one is found, or a measurement beats it."""
     shared = shared_ceiling(measured) if measured else None
     return not shared or (shared.lower_bound and stated.samples_per_s >= shared.samples_per_s)
 
@@ -86,12 +86,12 @@ def _stands(stated: Ceiling, measured: Sequence[Ceiling]) -> bool:
 def ceilings_of(
     candidate: Candidate, demand: Demand, question: Question, cluster: Cluster
 ) -> tuple[list[Ceiling], list[str]]:
-    """The ceilings, and notes on them. There are none if nothing was measured cold and nothing is stated."""
+    """Returns the ceilings, and notes on them. There are none if nothing was measured cold and nothing is stated."""
     facts, what_if = candidate.facts, question.bandwidth or question.iops
     measured = _measured(candidate, demand, cluster.nodes)
     stated = stated_ceilings(demand, facts.bandwidth, facts.iops)
     if facts.traits.limits_per_node and not what_if:
-        stated = [_times(each, cluster.nodes, f"on each of {cluster.nodes:,} nodes") for each in stated]
+        stated = [_scaled(each, cluster.nodes, f"on each of {cluster.nodes:,} nodes") for each in stated]
     notes = []
     if warm := sum(bool(r.measurement.epochs) and r.measurement.cache == "warm" for r in candidate.records):
         notes.append(
@@ -100,14 +100,14 @@ def ceilings_of(
     if not measured:
         return stated and stated + _link(candidate, demand, cluster), notes
     shared = shared_ceiling(measured)
-    if what_if:  # the flags stand for the storage
+    if what_if:  # the flags replace the storage's measured ceiling
         per_gpu = [each for each in measured if each.for_each_gpus]
         return per_gpu + stated + _link(candidate, demand, cluster), notes
     # A probe's reads are larger than the workload's, so only a run can overrule the stated IOPS.
     runs = replace(candidate, records=[record for record in candidate.records if not record.probe])
     by_runs = _measured(runs, demand, cluster.nodes)
     found = measured + [
-        each for each in stated if _stands(each, by_runs if each.limit == "iops" else measured)
+        each for each in stated if _still_applies(each, by_runs if each.limit == "iops" else measured)
     ]
     if shared.lower_bound:
         notes.append(

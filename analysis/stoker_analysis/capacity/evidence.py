@@ -1,4 +1,4 @@
-"""The ceilings that runs and probes of one storage have shown."""
+"""Finds the ceilings that the runs and probes of one storage have shown."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,9 +20,9 @@ _ALIKE = 0.85  # rates this close are the same rate
 class Observation:
     bytes_per_s: float
     source: str
-    limit: Limit | None = None  # what held it there, if it is known to have been held
+    limit: Limit | None = None  # what limited the rate, if it is known to have been limited
     gpus: int = 0  # 0 where the rate was not that of the run's own settings
-    flat_out: bool = False
+    unpaced: bool = False  # the run had no step time, so it read as fast as it could
 
 
 def _run(record: Record, demand: Demand) -> Iterator[Observation]:
@@ -38,12 +38,12 @@ def _run(record: Record, demand: Demand) -> Iterator[Observation]:
         yield Observation(rate, source)
         return
     limit = diagnose(record).limit
-    flat_out = measurement.gpu_busy is None
+    unpaced = measurement.gpu_busy is None
     sample_bytes = min(measurement.bytes_read / measurement.samples, demand.measured_sample_bytes or math.inf)
     steady = (measurement.steady_samples_per_s or 0) * sample_bytes
-    rate = steady if limit == "none" and not flat_out else min(rate, steady)
-    held = limit != "none" and not (flat_out and limit == "unknown")
-    yield Observation(rate, source, limit if held else None, record.ranks, flat_out)
+    rate = steady if limit == "none" and not unpaced else min(rate, steady)
+    limited = limit != "none" and not (unpaced and limit == "unknown")
+    yield Observation(rate, source, limit if limited else None, record.ranks, unpaced)
     # A run that met the ceiling is the better measure of it. And the experiments read the run's data again,
     # so they count only where the caches are known to empty.
     if limit not in _SHARED and measurement.cache == "cold":
@@ -74,20 +74,20 @@ def _probe(record: Record, demand: Demand) -> Iterator[Observation]:
     row = sorted((point for point in reads if point.file_bytes == nearest), key=lambda point: point.threads)
     best = max(point.bytes_per_s for point in row)
     levelled = any(point.bytes_per_s >= _ALIKE * best for point in row[:-1])
-    # The best of many short readings flatters; the middle of the plateau does not.
+    # The best of many short readings overstates the rate, so the plateau's median is used.
     rate = median(point.bytes_per_s for point in row if point.bytes_per_s >= _ALIKE * best)
     limit: Limit = "metadata" if best < 0.7 * max(point.bytes_per_s for point in reads) else "bandwidth"
-    if limit == "metadata":  # then it is files a second that carry over to another size
+    if limit == "metadata":  # then the files per second, and not the bytes, carry over to another size
         rate *= min(1, file_bytes / nearest)
     source = f"probe files on {count(len(record.nodes), 'node')}, at {format_size(nearest)} a file"
     yield Observation(rate, source, limit if levelled else None)
 
 
 def _with_plateau(seen: list[Observation]) -> list[Observation]:
-    """Reading flat out has met a ceiling when many more ranks read no faster."""
+    """Marks a run with no step time as limited if it read no faster than a run with far fewer ranks."""
     return [
         replace(each, limit="unknown")
-        if each.flat_out
+        if each.unpaced
         and not each.limit
         and any(0 < o.gpus <= each.gpus / 1.5 and o.bytes_per_s >= _ALIKE * each.bytes_per_s for o in seen)
         else each
@@ -121,10 +121,12 @@ def measured_ceilings(records: Sequence[Record], demand: Demand) -> list[Ceiling
     most = max((seen.bytes_per_s for seen in runs), default=0)
     ceilings = []
     for group in (runs, probes):
-        held = [s for s in group if s.limit and s.limit not in _EACH_GPU and s.bytes_per_s >= _ALIKE * most]
-        if held:
-            named = max(held, key=lambda seen: (seen.limit != "unknown", seen.gpus))
-            ceilings.append(ceiling(named, median(seen.bytes_per_s for seen in held)))
+        limited = [
+            s for s in group if s.limit and s.limit not in _EACH_GPU and s.bytes_per_s >= _ALIKE * most
+        ]
+        if limited:
+            named = max(limited, key=lambda seen: (seen.limit != "unknown", seen.gpus))
+            ceilings.append(ceiling(named, median(seen.bytes_per_s for seen in limited)))
             break
     else:
         best = max(everything, key=lambda seen: seen.bytes_per_s)

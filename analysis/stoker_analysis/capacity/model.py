@@ -1,4 +1,4 @@
-"""Throughput is the least of what the GPUs can take and what each ceiling lets through."""
+"""Predicts throughput as the least of what the GPUs can consume and what each ceiling allows."""
 
 import math
 from collections.abc import Sequence
@@ -11,13 +11,13 @@ from stoker.units import format_number, format_rate, format_size
 class Demand(Frozen):
     gpu_samples_per_s: float
     sample_bytes: float
-    measured_sample_bytes: float | None = None  # in the runs, which a what-if does not change
+    measured_sample_bytes: float | None = None  # as measured in the runs, whatever --sample-size says
     read_bytes: int = 256 << 10
-    samples_per_file: float | None = None  # None: enough that reads run across samples
+    samples_per_file: float | None = None  # None means so many that a read can span samples
     busy_threshold: float = 0.9
 
     @property
-    def reads_a_sample(self) -> float:
+    def reads_per_sample(self) -> float:
         if self.samples_per_file is None:
             return self.sample_bytes / self.read_bytes
         return math.ceil(self.sample_bytes * self.samples_per_file / self.read_bytes) / self.samples_per_file
@@ -27,9 +27,8 @@ class Ceiling(Frozen):
     limit: Limit
     samples_per_s: float
     source: str
-    for_each_gpus: int = (
-        0  # there is one such for each so many GPUs, as with CPUs and links; 0 if all share it
-    )
+    # Each group of this many GPUs has the ceiling to itself, as with CPUs and links. It is 0 if all share it.
+    for_each_gpus: int = 0
     lower_bound: bool = False  # the storage gave this much and was not shown to stop there
     stated: bool = False  # not measured
     scaled: bool = False  # measured on another number of nodes
@@ -41,7 +40,7 @@ class Prediction(Frozen):
     bytes_per_s: float
     gpu_busy: float
     limit: Limit
-    max_gpus: int  # the most that stay at or over the busy threshold
+    max_gpus: int  # the most GPUs that stay at or over the busy threshold
     lower_bound: bool  # no ceiling is known, so the figures are "at least"
 
 
@@ -51,14 +50,17 @@ def stated_ceilings(demand: Demand, bandwidth: float | None, iops: float | None)
         rate, source = bandwidth / demand.sample_bytes, f"stated: {format_rate(bandwidth)}"
         ceilings.append(Ceiling(limit="bandwidth", samples_per_s=rate, source=source, stated=True))
     if iops:
-        read = format_size(demand.sample_bytes / demand.reads_a_sample)
-        rate, source = iops / demand.reads_a_sample, f"stated: {format_number(iops)} IOPS, at {read} a read"
+        read = format_size(demand.sample_bytes / demand.reads_per_sample)
+        rate, source = (
+            iops / demand.reads_per_sample,
+            f"stated: {format_number(iops)} IOPS, at {read} per read",
+        )
         ceilings.append(Ceiling(limit="iops", samples_per_s=rate, source=source, stated=True))
     return ceilings
 
 
 def shared_ceiling(ceilings: Sequence[Ceiling]) -> Ceiling:
-    """The lowest firm ceiling that all the GPUs share, or else the best lower bound."""
+    """Returns the lowest known ceiling that all the GPUs share, or else the highest lower bound."""
     shared = sorted(
         (each for each in ceilings if not each.for_each_gpus), key=lambda each: each.samples_per_s
     )

@@ -1,4 +1,4 @@
-"""A prediction and its cost for each storage, and the best of them."""
+"""Predicts the throughput and the cost of each storage, and ranks them."""
 
 from collections.abc import Sequence
 
@@ -25,8 +25,8 @@ from stoker_analysis.words import count
 class Option(Prediction):
     storage: str
     ceilings: list[Ceiling]
-    meets_target: bool  # also once any burst credits are spent
-    on_nodes: int | None  # for a storage made of the nodes' own disks, how many these figures are for
+    meets_target: bool  # even after any burst credits are spent
+    on_nodes: int | None  # for a storage made of the nodes' own disks, the nodes that these figures assume
     burst: Budget | None
     after_burst: Prediction | None
     storage_price_per_hour: float | None
@@ -41,7 +41,7 @@ class CapacityPlan(Frozen):
     needed_bytes_per_s: float  # to keep the GPUs fully busy
     target_samples_per_s: float
     options: list[Option]  # the best first
-    cheapest: str | None  # of those that have a price and meet the target
+    cheapest: str | None  # among those that have a price and meet the target
     notes: list[str]
 
 
@@ -53,7 +53,7 @@ def _caveats(candidate: Candidate, ceilings: Sequence[Ceiling]) -> list[str]:
     labels = {
         "from stated limits, not measured ones": shared.stated,
         "a lower bound: the ceiling was never reached": shared.lower_bound,
-        "assumes that it grows in step with the nodes": shared.scaled,
+        "assumes that it grows in proportion to the nodes": shared.scaled,
         "stand-in storage, not the real system": candidate.facts.stand_in,
         "cache state unknown": "unknown" in caches,
         "runs too short to judge": bool(runs) and all(run.too_short for run in runs),
@@ -87,30 +87,30 @@ def _option(
         larger = [e.bytes_per_s for r in candidate.records for e in r.experiments if e.name == "large_reads"]
         notes += [f"With larger reads the same storage gave {format_rate(max(larger))}."] if larger else []
     if gpu_price and facts.price_per_hour is None:
-        notes.append("It has no price_per_hour, so its samples a dollar count the GPUs alone.")
-    lasting = after or now
+        notes.append("It has no price_per_hour, so its samples per dollar count the GPUs alone.")
+    sustained = after or now
     price = (gpus * gpu_price if gpu_price else 0) + (facts.price_per_hour or 0)
     return Option(
         **dict(now),
         storage=candidate.name,
         ceilings=ceilings,
-        meets_target=lasting.samples_per_s >= target * (1 - 1e-9),
+        meets_target=sustained.samples_per_s >= target * (1 - 1e-9),
         on_nodes=cluster.nodes if facts.traits.location == "nodes" else None,
         burst=credits,
         after_burst=after,
         storage_price_per_hour=facts.price_per_hour,
-        samples_per_dollar=lasting.samples_per_s * 3600 / price if gpu_price else None,
-        idle_gpu_cost_per_hour=gpus * gpu_price * (1 - lasting.gpu_busy) if gpu_price else None,
+        samples_per_dollar=sustained.samples_per_s * 3600 / price if gpu_price else None,
+        idle_gpu_cost_per_hour=gpus * gpu_price * (1 - sustained.gpu_busy) if gpu_price else None,
         caveats=_caveats(candidate, ceilings),
         notes=notes,
     )
 
 
-def _merit(option: Option) -> tuple[float, ...]:
+def _rank_key(option: Option) -> tuple[float, ...]:
     priced = option.meets_target and option.storage_price_per_hour is not None
     price = option.storage_price_per_hour if priced else None
-    lasting = option.after_burst or option
-    return (not option.meets_target, not priced, price or 0, -lasting.samples_per_s, -lasting.max_gpus)
+    sustained = option.after_burst or option
+    return (not option.meets_target, not priced, price or 0, -sustained.samples_per_s, -sustained.max_gpus)
 
 
 def make_plan(
@@ -127,7 +127,7 @@ def make_plan(
     if records and not runs and not probes:
         raise SetupError("none of the records is a finished run, validation or probe files")
     if question.idle and not question.duration:
-        raise SetupError("--idle is the rest between spells of reading, so give their --duration too")
+        raise SetupError("--idle is the time between periods of reading, so give their --duration too")
     demand = demand_of(question, runs)
     gpus = question.gpus or max((run.ranks for run in runs), default=0) or site.gpus.per_node
     target = question.target or gpus * demand.gpu_samples_per_s * demand.busy_threshold
@@ -139,13 +139,13 @@ def make_plan(
         )
         for each in candidates(question, site, configured, runs, probes)
     }
-    ranked = sorted((option for option in options.values() if option), key=_merit)
+    ranked = sorted((option for option in options.values() if option), key=_rank_key)
     if not ranked:
         raise SetupError(
             "every read was warm, which proves nothing about the storage: run again with --cache cold"
             if runs or probes
-            else f"{count(gpus, 'GPU')} can take {format_rate(needed)}. To hold a storage to that, give "
-            "records, --bandwidth or --iops, or a --site whose storages state theirs"
+            else f"{count(gpus, 'GPU')} can take {format_rate(needed)}. To compare a storage with that, give "
+            "records, --bandwidth or --iops, or a --site whose storages state their limits"
         )
     best = ranked[0]
     notes = [

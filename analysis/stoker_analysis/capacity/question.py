@@ -1,4 +1,4 @@
-"""What `stoker plan` was asked, and the demand that follows from it and from the records."""
+"""Holds what `stoker plan` was asked, and works out the demand from that and from the records."""
 
 from collections.abc import Sequence
 from statistics import median
@@ -18,7 +18,7 @@ _Samples = Annotated[float, Field(ge=1e-6, le=1e12)]
 
 
 class Question(Config):
-    """Named as the flags are. What is None comes from the records, the workload or the site."""
+    """The fields are named after the flags. One that is None comes from the records, the workload or the site."""
 
     gpus: Annotated[Count, Field(le=10**9)] | None = None
     gpu_rate: _Samples | None = None
@@ -76,7 +76,10 @@ def _gpu_rate(question: Question, runs: Sequence[Record], workload: Workload | N
 
 
 def _sample_bytes(runs: Sequence[Record]) -> float:
-    """Of the latest run's dataset. An epoch that was cut also read what its buffers held, unused."""
+    """Returns the mean sample size of the latest run's dataset.
+
+    An epoch that ended early also read what its buffers held, so those bytes must be left out.
+    """
     alike = [run.measurement for run in runs if run.dataset == runs[-1].dataset]
     if whole := [epoch for each in alike for epoch in each.epochs if epoch.complete and epoch.samples]:
         return sum(epoch.bytes for epoch in whole) / sum(epoch.samples for epoch in whole)

@@ -1,4 +1,4 @@
-"""Darshan logs, from Stoker or from any other job."""
+"""Reads Darshan logs, from Stoker or from any other job."""
 
 import json
 import os
@@ -12,7 +12,10 @@ from stoker_analysis.darshan.summary import Summary, SummaryRequest
 
 
 def summarize(requests: Sequence[SummaryRequest]) -> list[Summary]:
-    """One summary a request. A child process does the reading, since a bad log can abort Darshan's library."""
+    """Returns a summary for each request.
+
+    A child process reads the logs, since a bad one can abort Darshan's library.
+    """
     summaries: list[Summary] = []
     crashed: list[str] = []
     while pending := requests[len(summaries) :]:

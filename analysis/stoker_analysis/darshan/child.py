@@ -1,4 +1,4 @@
-"""The process that reads logs: requests in, and a line of JSON out before each log and after each request."""
+"""Reads logs in a child process. It prints a line of JSON before each log and after each request."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from stoker_analysis.darshan.summary import Summary, SummaryRequest
 from stoker_analysis.darshan.totals import add_up
 from stoker_analysis.words import printable
 
-_MOST_SECONDS_A_LOG = 900
+_MAX_SECONDS_PER_LOG = 900
 
 
 def _say(**message: object) -> None:
@@ -23,9 +23,9 @@ def _say(**message: object) -> None:
 
 
 def _announce(path: str | None) -> None:
-    """So that the parent knows which log to blame if this process dies or hangs."""
+    """Tells the parent which log is being read, so that it knows the cause if this process dies or hangs."""
     _say(reading=path)
-    signal.alarm(_MOST_SECONDS_A_LOG if path else 0)
+    signal.alarm(_MAX_SECONDS_PER_LOG if path else 0)
 
 
 def summary_of(

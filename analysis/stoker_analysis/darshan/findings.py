@@ -1,4 +1,4 @@
-"""What in a job's I/O would slow training down, and what to do about it."""
+"""Finds the patterns in a job's I/O that would slow training down, and says what to do about them."""
 
 from collections import defaultdict
 
@@ -12,17 +12,17 @@ from stoker_analysis.words import count, percent, some
 _MANY = 100
 _SMALL_FILE_BYTES = 1e6
 _SMALL_READ_BYTES = 32 << 10
-_SLOW = 3  # times the usual
+_SLOW = 3  # this many times the usual time counts as slow
 _NOTICEABLE_S = 0.02  # smaller differences are the scheduler's noise
 
 
 def _data(job: DarshanJob, counter: str) -> Array:
-    """A counter of every row, less Python's own files."""
+    """Returns a counter for every row, with zero for Python's own files."""
     return np.where(job.is_code[job.file], 0, job.posix[counter])
 
 
 def _sizes(job: DarshanJob) -> Array:
-    """How far each data file was read."""
+    """Returns how far each data file was read."""
     sizes = np.zeros(len(job.names))
     reached = np.where(_data(job, "POSIX_BYTES_READ") > 0, job.posix["POSIX_MAX_BYTE_READ"] + 1, 0)
     np.maximum.at(sizes, job.file, reached)
@@ -30,7 +30,7 @@ def _sizes(job: DarshanJob) -> Array:
 
 
 def _moved(job: DarshanJob) -> tuple[Array, Array]:
-    """Each row's bytes, and the time that its reads and writes took."""
+    """Returns the bytes that each row read and wrote, and the time that this took."""
     size = _data(job, "POSIX_BYTES_READ") + _data(job, "POSIX_BYTES_WRITTEN")
     return size, _data(job, "POSIX_F_READ_TIME") + _data(job, "POSIX_F_WRITE_TIME")
 
@@ -77,7 +77,7 @@ def small_reads(job: DarshanJob) -> str | None:
 
 
 def following_share(job: DarshanJob, counter: str) -> float | None:
-    """The counter's share of the reads that follow another: Darshan cannot class the first after an open."""
+    """Returns a counter's share of the reads that follow another. Darshan cannot classify the first after an open."""
     reads, counted = job.posix["POSIX_READS"], job.posix[counter].clip(0)
     following = np.maximum(reads - job.posix["POSIX_OPENS"].clip(1), counted).sum()
     return float(counted.sum() / following) if following > 0 else None
@@ -118,13 +118,13 @@ def _slow_on_own_files(job: DarshanJob) -> dict[int, tuple[float, float]]:
 
 
 def _slow_on_shared_files(job: DarshanJob) -> dict[int, tuple[float, float]]:
-    """A folded row still names its slowest rank."""
+    """Returns the slowest ranks' times and the usual time, from rows that Darshan merged over the ranks."""
     size, seconds = _moved(job)
-    folded = (job.sharers > 1) & (size > 0)
-    rows, others = job.posix[folded], job.sharers[folded] - 1
+    merged = (job.sharers > 1) & (size > 0)
+    rows, others = job.posix[merged], job.sharers[merged] - 1
     slowest_s, slowest_bytes = rows["POSIX_F_SLOWEST_RANK_TIME"], rows["POSIX_SLOWEST_RANK_BYTES"]
-    usual_s = ((seconds[folded] + rows["POSIX_F_META_TIME"] - slowest_s) / others).sum()
-    fair = slowest_bytes <= 1.5 * (size[folded] - slowest_bytes) / others
+    usual_s = ((seconds[merged] + rows["POSIX_F_META_TIME"] - slowest_s) / others).sum()
+    fair = slowest_bytes <= 1.5 * (size[merged] - slowest_bytes) / others
     ranks = np.unique(rows["POSIX_SLOWEST_RANK"][fair]).tolist()
     return {rank: (slowest_s[fair & (rows["POSIX_SLOWEST_RANK"] == rank)].sum(), usual_s) for rank in ranks}
 
@@ -209,7 +209,7 @@ def python_imports(job: DarshanJob) -> str | None:
 
 
 def findings(job: DarshanJob, sharded: bool) -> list[str]:
-    """Each is a topic, a colon, the figures and the remedy."""
+    """Returns the findings. Each is a topic, a colon, the figures and the remedy."""
     rules = [python_imports, slow_ost, slow_rank, overloaded_rank]
     rules += [] if sharded else [every_rank_reads_everything]
     rules += [many_small_files, small_reads, random_reads, metadata_dominates]

@@ -1,4 +1,4 @@
-"""Says what is wrong with a file before Darshan's library, which would find no records in it, gets it."""
+"""Checks a file before Darshan's library gets it, because the library would report a bad one as empty."""
 
 import gzip
 import shutil
@@ -18,7 +18,7 @@ _ZLIB = 0
 
 
 def _regions(head: bytes) -> list[tuple[int, int]]:
-    """Where the names and each module start, and their lengths, after `struct darshan_header`."""
+    """Returns the start and the length of the names and of each module, as `struct darshan_header` lays them out."""
     if not head:
         raise SetupError("an empty file. Darshan leaves one when the job dies while it writes the log")
     order = next((order for order in "<>" if head[8:16] == struct.pack(f"{order}q", _MAGIC)), None)
@@ -34,7 +34,7 @@ def _regions(head: bytes) -> list[tuple[int, int]]:
 
 
 def _whole_streams(path: Path, start: int, length: int) -> bool:
-    """Each rank appends a zlib stream. The library takes one that breaks off for the end of the records."""
+    """Checks that each rank's zlib stream is complete. The library takes a broken one for the end of the records."""
     stream = None
     with path.open("rb") as file:
         file.seek(start)
@@ -51,7 +51,7 @@ def _whole_streams(path: Path, start: int, length: int) -> bool:
 
 
 def checked_log(path: Path, scratch: Path) -> Path:
-    """The log itself, or a copy in `scratch` if it was gzipped."""
+    """Checks a log, and returns its path, or that of a copy in `scratch` if it was gzipped."""
     try:
         if path.exists() and not path.is_file():
             raise SetupError("not a plain file")

@@ -26,9 +26,9 @@ class DarshanJob:
     first_ranks: Sequence[int]  # where each log's ranks start
     ranks: int
     posix: Array
-    rank: Array  # of each row, in this job's numbering; -1 for a folded row
+    rank: Array  # each row's rank, in this job's numbering; -1 for a merged row
     sharers: Array  # how many ranks each row stands for
-    file: Array  # of each row, as an index into the next three
+    file: Array  # each row's file, as an index into the next three fields
     file_ids: list[int]
     names: list[str]
     is_code: Array
@@ -39,12 +39,15 @@ class DarshanJob:
         return max(0, first.ranks - len(self.logs)) if first.run_s is None else 0
 
     def rank_name(self, rank: int) -> str:
-        """Processes with logs of their own are numbered as they started, so the log says which is meant."""
+        """Names a rank. Processes with logs of their own are numbered as they started, so their log is named too."""
         own_log = self.logs[0].ranks == 1 and len(self.logs) > 1
         return f"rank {rank} ({self.logs[rank].name})" if own_log else f"rank {rank}"
 
     def among_peers(self, by_rank: Array) -> Array:
-        """Zero for processes that ran another command than the one with the most, numbers in it aside."""
+        """Keeps the values of the processes that ran the same command as the one with the largest value.
+
+        The others become zero. Digits in the commands are ignored.
+        """
         if self.logs[0].ranks > 1:
             return by_rank
         commands = np.array([re.sub(r"\d+", "", log.command) for log in self.logs])
@@ -54,7 +57,7 @@ class DarshanJob:
         return np.bincount(self.file, values, len(self.names))
 
     def by_rank(self, values: Array) -> Array:
-        """Folded rows are split evenly."""
+        """Sums the rows' values by rank. A row that Darshan merged over the ranks is split evenly."""
         own = self.rank >= 0
         sums = np.bincount(self.rank[own], values[own], self.ranks).astype(float)
         row = 0
@@ -69,7 +72,7 @@ def _end_s(log: Log) -> float:
 
 
 def _one_job(group: Sequence[Log], log: Log) -> bool:
-    """By the clock, since without a scheduler a job's processes share no job ID."""
+    """Tells whether a log belongs to a group's job. It goes by the clock, since only a scheduler gives a job ID."""
     earlier = group[0]
     if earlier.ranks == log.ranks == 1:
         return any(log.start_s - _end_s(other) < _SAME_LAUNCH_S for other in reversed(group))
@@ -82,8 +85,8 @@ def join(name: str, logs: Sequence[Log], first_ranks: Sequence[int]) -> DarshanJ
     posix = np.concatenate([log.posix for log in logs])
     rows = [len(log.posix) for log in logs]
     ranks = np.repeat([log.ranks for log in logs], rows)
-    # A process of its own counts as a rank, though Darshan may have folded its rows.
-    folded = (posix["rank"] < 0) & (ranks > 1)
+    # A process of its own counts as a rank, though Darshan may have merged its rows.
+    merged = (posix["rank"] < 0) & (ranks > 1)
     ids, file = np.unique(posix["id"], return_inverse=True)
     known = {key: path for log in logs for key, path in log.names.items()}
     names = [known.get(key, "") for key in ids.tolist()]
@@ -93,8 +96,8 @@ def join(name: str, logs: Sequence[Log], first_ranks: Sequence[int]) -> DarshanJ
         first_ranks=first_ranks,
         ranks=max(first + log.ranks for log, first in zip(logs, first_ranks, strict=True)),
         posix=posix,
-        rank=np.where(folded, -1, posix["rank"].clip(0) + np.repeat(first_ranks, rows)),
-        sharers=np.where(folded, ranks, 1),
+        rank=np.where(merged, -1, posix["rank"].clip(0) + np.repeat(first_ranks, rows)),
+        sharers=np.where(merged, ranks, 1),
         file=file,
         file_ids=ids.tolist(),
         names=names,
@@ -116,7 +119,7 @@ def jobs_of(logs: Sequence[Log]) -> list[DarshanJob]:
 
 
 def all_of(jobs: Sequence[DarshanJob]) -> DarshanJob:
-    """Each job's ranks are numbered on from those of the one before."""
+    """Merges jobs into one. Each job's ranks are numbered on from those of the job before."""
     if len(jobs) == 1:
         return jobs[0]
     starts = np.cumsum([0, *(job.ranks for job in jobs[:-1])]).tolist()

@@ -1,4 +1,4 @@
-"""One log as arrays.
+"""Reads one log into arrays.
 
 This calls Darshan's C library through PyDarshan's bindings. PyDarshan's own wrappers take an error for the
 end of the records, and make a dictionary of every DXT segment.
@@ -48,7 +48,7 @@ _SEGMENT = np.dtype(
 )
 SPAN = np.dtype([("rank", "i4"), ("write", "?"), ("start", "f8"), ("end", "f8"), ("bytes", "f8")])
 _MOST_RANKS = 1 << 24
-_KNOWN_VERSIONS = {"LUSTRE": 2, "HEATMAP": 1, "DXT_POSIX": 1}  # that PyDarshan 3.5 reads
+_KNOWN_VERSIONS = {"LUSTRE": 2, "HEATMAP": 1, "DXT_POSIX": 1}  # the newest that PyDarshan 3.5 reads
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def _text(characters: Any) -> str:
 
 
 def _records(log: Any, module: str, struct: str) -> Iterator[Any]:
-    """Each is valid until the next. The library loses its place unless a module is read to its end."""
+    """Yields a module's records. Each is valid only until the next, and the library needs all of them to be read."""
     if not (found := backend.log_get_modules(log).get(module)):
         return
     pointer = ffi.new("void **")
@@ -181,7 +181,7 @@ def _read(log: Any, name: str) -> Log:
     skipped = []
 
     def optional(module: str, read: Callable[[], T], otherwise: T) -> T:
-        """A newer runtime's trace must not cost the totals."""
+        """Reads a module, and skips it if its version is too new, so that the totals can still be given."""
         try:
             return read()
         except SetupError:

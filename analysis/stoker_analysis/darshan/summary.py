@@ -1,4 +1,4 @@
-"""What one or more Darshan logs add up to. Totals are POSIX ones, and None where there is no POSIX data."""
+"""Defines the summary of one or more Darshan logs. Totals are POSIX ones, and None where there is no POSIX data."""
 
 from stoker.schema import Frozen
 
@@ -17,16 +17,16 @@ SIZE_BINS = (
 
 
 class SummaryRequest(Frozen):
-    """Logs to add up."""
+    """A request names the logs to add up into one summary."""
 
     logs: list[str]
-    nodes: list[str] = []  # of each rank, where a record tells
+    nodes: list[str] = []  # each rank's node, if a record gives it
     sharded: bool = False  # the job is known to read each sample once an epoch
-    crashed: list[str] = []  # logs that took an earlier reader down
+    crashed: list[str] = []  # logs that crashed an earlier reader
 
 
 class Share(Frozen):
-    """The part of one job, rank, node, Lustre target or file system."""
+    """A share is the I/O of one job, rank, node, Lustre target or file system."""
 
     name: str
     files: int
@@ -56,11 +56,11 @@ class Summary(Frozen):
     bytes_written: int | None = None
     partial: bool = False  # the totals are lower bounds
     findings: list[str] = []
-    topics: list[str] = []  # of the findings about the job's I/O, as against those about its logs
-    logs: int = 0  # that could be read
+    topics: list[str] = []  # the topics of the findings about the job's I/O, not about its logs
+    logs: int = 0  # how many could be read
     unreadable: list[str] = []
     killed: bool = False
-    missing_ranks: int = 0  # of a killed job, whose leftovers were not given
+    missing_ranks: int = 0  # ranks of a killed job whose logs were not given
     command: str = ""
     run_s: float | None = None
     modules: list[str] = []
@@ -70,8 +70,8 @@ class Summary(Frozen):
     sequential_share: float | None = None
     consecutive_share: float | None = None
     read_sizes: dict[str, int] = {}
-    by_job: list[Share] = []  # where the logs are of several
-    by_rank: list[Share] = []  # a file that Darshan folded into one record is split evenly
+    by_job: list[Share] = []  # only if the logs come from several jobs
+    by_rank: list[Share] = []  # a file that Darshan merged into one record is split evenly
     by_node: list[Share] = []  # only DXT names the hosts
     by_ost: list[Share] = []
     by_mount: list[Share] = []

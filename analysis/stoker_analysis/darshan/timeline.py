@@ -1,4 +1,4 @@
-"""I/O over time, in equal slices."""
+"""Works out a job's I/O over time, in equal slices."""
 
 import math
 
@@ -13,7 +13,7 @@ _MOST_ROWS = 64
 
 
 def spread(row: Array, start: Array, end: Array, size: Array, rows: int, slices: int) -> Array:
-    """Bytes by row and slice, each span's spread evenly from its start to its end, both counted in slices."""
+    """Returns bytes by row and slice. Each span is spread evenly from its start to its end, both counted in slices."""
     first, last = (np.minimum(time.astype(int), slices - 1) for time in (start, end))
     within = first == last
     rate = np.where(within, 0, size / np.where(within, 1, end - start))

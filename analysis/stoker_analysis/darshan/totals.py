@@ -14,7 +14,7 @@ from stoker_analysis.words import count, printable
 
 
 def _shares(sums: Mapping[str, Array], owners: Iterable[tuple[str, int, float]]) -> list[Share]:
-    """Each of `owners` is a name, an index into the sums, and the part of that entry that is the name's."""
+    """Builds the shares. Each of `owners` is a name, an index into the sums, and the name's part of that entry."""
     table = np.column_stack(list(sums.values()))
     totals: dict[str, Array] = {}
     for name, index, part in owners:
@@ -91,9 +91,9 @@ def _about_the_logs(job: DarshanJob) -> list[str]:
             "The totals do not depend on it."
         )
     if any(log.run_s is None for log in job.logs):
-        found.append("The job was killed: these are its leftovers, and they count up to that moment.")
+        found.append("The job was killed: these are the logs that it left, and they count up to that moment.")
     if missing := job.missing_ranks:
-        found.append(f"The leftovers of {count(missing, 'rank')} are missing, so the job did more than this.")
+        found.append(f"The logs of {count(missing, 'rank')} are missing, so the job did more than this.")
     return found
 
 

@@ -1,1 +1,1 @@
-"""The latest runs under a folder against their own past."""
+"""Judges the latest runs under a folder against their own history."""

@@ -1,4 +1,4 @@
-"""Accepted changes: one small file for each series, so that no two writers ever share one."""
+"""Stores accepted changes in one small file for each series, so that no two writers share a file."""
 
 from pathlib import Path
 
@@ -13,8 +13,8 @@ FOLDER = "baselines"
 class Acceptance(Frozen):
     series: str  # for people who open the file
     since: AwareDatetime | None  # earlier runs no longer count
-    until: AwareDatetime  # failures up to here are known
-    retired: bool = False  # no more runs are expected, unless one comes
+    until: AwareDatetime  # failures up to this time are accepted
+    retired: bool = False  # no more runs are expected, but a new one revives the series
 
 
 def read_acceptances(results: Path, unreadable: list[str]) -> dict[str, Acceptance]:

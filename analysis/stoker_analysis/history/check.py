@@ -1,4 +1,4 @@
-"""The state of every series under a results folder."""
+"""Works out the state of every series under a results folder."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class SeriesFinding:
 
     @property
     def latest(self) -> HistoryEntry:
-        return max([*self.series.runs[-1:], *self.series.troubles[-1:]], key=lambda entry: entry.started)
+        return max([*self.series.runs[-1:], *self.series.failures[-1:]], key=lambda entry: entry.started)
 
 
 @dataclass(frozen=True)
@@ -68,34 +68,38 @@ def _changes(before: HistoryEntry, after: HistoryEntry) -> list[str]:
     return found
 
 
-def _usual_gap(series: Series) -> timedelta | None:
-    """None until it has run on three days: a run by hand is not expected again."""
-    starts = sorted(entry.started for entry in [*series.runs[-40:], *series.troubles[-40:]])
+def _usual_interval(series: Series) -> timedelta | None:
+    """Returns the series' usual interval, or None until it has run on three days, since manual runs do not recur."""
+    starts = sorted(entry.started for entry in [*series.runs[-40:], *series.failures[-40:]])
     gaps = [gap.total_seconds() for a, b in pairwise(starts) if (gap := b - a) > 12 * _HOUR]
     return timedelta(seconds=median(gaps)) if len(gaps) > 1 else None
 
 
 def _last_start(series: Series) -> datetime:
-    return max(entry.started for entry in [*series.runs[-1:], *series.troubles[-1:]])
+    return max(entry.started for entry in [*series.runs[-1:], *series.failures[-1:]])
 
 
-def _failure(series: Series, everything: Sequence[Series], now: datetime) -> HistoryEntry | None:
-    ended = [entry for entry in series.troubles if entry.finished or now - entry.started > _LONGEST_RUN]
+def _failure(series: Series, all_series: Sequence[Series], now: datetime) -> HistoryEntry | None:
+    ended = [entry for entry in series.failures if entry.finished or now - entry.started > _LONGEST_RUN]
     if not ended:
         return None
     failure = ended[-1]
-    heirs = [other.runs[-1].started for other in everything if other.runs and series.key.covers(other.key)]
+    latest_starts = [
+        other.runs[-1].started for other in all_series if other.runs and series.key.covers(other.key)
+    ]
     if series.runs:
         return failure if series.runs[-1].started < failure.started else None
-    # It failed before it could tell which series it was of, so it stands until all of those have run again.
-    mended = heirs and all(started > failure.started for started in heirs)
-    return None if mended or (now - failure.started > _ONE_OFF and not _usual_gap(series)) else failure
+    # It failed before its series was known, so it alarms until every series that it could belong to has run.
+    recovered = latest_starts and all(started > failure.started for started in latest_starts)
+    return (
+        None if recovered or (now - failure.started > _ONE_OFF and not _usual_interval(series)) else failure
+    )
 
 
 def _is_missing(
     series: Series, now: datetime, max_age: timedelta | None, latest_night: datetime | None
 ) -> bool:
-    last, gap = _last_start(series), _usual_gap(series)
+    last, gap = _last_start(series), _usual_interval(series)
     if max_age is not None:
         return bool(max_age) and now - last > max_age
     if not gap:
@@ -104,14 +108,14 @@ def _is_missing(
     return left_out or now - last > max(26 * _HOUR, 1.1 * gap)
 
 
-def _latest_night(everything: Sequence[Series], now: datetime) -> datetime | None:
-    """When most of the nightly series last ran. None while a sweep may still be going."""
+def _latest_night(all_series: Sequence[Series], now: datetime) -> datetime | None:
+    """Returns when most of the nightly series last ran, or None while a sweep may still be running."""
     if any(
-        not e.finished and now - e.started < _LONGEST_RUN for series in everything for e in series.troubles
+        not e.finished and now - e.started < _LONGEST_RUN for series in all_series for e in series.failures
     ):
         return None
     nightly = [
-        _last_start(series) for series in everything if (gap := _usual_gap(series)) and gap < 30 * _HOUR
+        _last_start(series) for series in all_series if (gap := _usual_interval(series)) and gap < 30 * _HOUR
     ]
     return median_high(nightly) if nightly else None
 
@@ -141,7 +145,11 @@ def _judged(series: Series, runs: Sequence[HistoryEntry], judgement: Judgement) 
 def check_results(
     results: Path, threshold: float = 0.1, max_age_s: float | None = None, now: datetime | None = None
 ) -> Outcome:
-    """`max_age_s` replaces each series' own rhythm in deciding that a run is missing; 0 turns that off."""
+    """Judges every series.
+
+    A series is missing if it has had no run for `max_age_s`, which by default follows the series' usual interval. A
+    value of 0 turns that off.
+    """
     now = now or datetime.now(UTC)
     entries, unreadable = read_results(results)
     if not entries:
@@ -149,16 +157,16 @@ def check_results(
             "\n".join([f"{results}: no record of a run in or under this folder", *unreadable[:10]])
         )
     accepted = read_acceptances(results, unreadable)
-    everything = series_of(entries)
+    all_series = series_of(entries)
     max_age = None if max_age_s is None else timedelta(seconds=min(max_age_s, 1e12))
-    night = _latest_night(everything, now)
+    night = _latest_night(all_series, now)
 
     def find(series: Series) -> SeriesFinding:
         acceptance = accepted.get(series.id)
         since = acceptance and acceptance.since
         runs = [run for run in series.runs if not since or run.started >= since]
         judgement = judge([run.samples_per_s for run in runs], threshold, 1 if since else ENOUGH_RUNS)
-        last, failure = _last_start(series), _failure(series, everything, now)
+        last, failure = _last_start(series), _failure(series, all_series, now)
         if failure and not (acceptance and failure.started <= acceptance.until):
             message = f"the run of {failure.started:%Y-%m-%d %H:%M} {shorten(failure.problem or '', 400)}"
             changes = _changes(runs[-1], failure) if runs else []
@@ -175,12 +183,12 @@ def check_results(
         message += f"; by then it had {finding.message}" if finding.alarm else ""
         return SeriesFinding(series, "missing", message, runs, judgement, finding.changes)
 
-    findings = sorted(map(find, everything), key=lambda finding: not finding.alarm)
+    findings = sorted(map(find, all_series), key=lambda finding: not finding.alarm)
     return Outcome(results, now, findings, unreadable)
 
 
 def accept(outcome: Outcome, only: str | None = None) -> list[SeriesFinding]:
-    """Takes each alarm as the new normal. `only` is a series' ID or a part of its name."""
+    """Accepts each alarm as the new baseline. `only` is a series' ID or a part of its name."""
     chosen = [
         each for each in outcome.alarms if not only or only == each.series.id or only in each.series.name
     ]

@@ -1,4 +1,4 @@
-"""A check's outcome for other programs: JSON, Prometheus, JUnit, and the site's own command."""
+"""Exports a check's outcome to other programs: as JSON, Prometheus or JUnit, or to the site's own command."""
 
 import os
 import subprocess
@@ -13,9 +13,18 @@ from stoker_analysis.words import count, printable
 
 _COMMAND_TIMEOUT_S = 300
 _GAUGES: dict[str, tuple[str, Callable[[SeriesFinding], float | None]]] = {
-    "samples_per_second": ("Of the latest good run.", lambda f: f.runs[-1].samples_per_s if f.runs else None),
-    "bytes_per_second": ("Of the latest good run.", lambda f: f.runs[-1].bytes_per_s if f.runs else None),
-    "baseline_samples_per_second": ("What the latest run is held to.", lambda f: f.judgement.baseline),
+    "samples_per_second": (
+        "Samples per second in the latest successful run.",
+        lambda f: f.runs[-1].samples_per_s if f.runs else None,
+    ),
+    "bytes_per_second": (
+        "Bytes per second in the latest successful run.",
+        lambda f: f.runs[-1].bytes_per_s if f.runs else None,
+    ),
+    "baseline_samples_per_second": (
+        "The baseline that the latest run is compared with.",
+        lambda f: f.judgement.baseline,
+    ),
     "last_run_timestamp_seconds": ("When the latest run started.", lambda f: f.latest.started.timestamp()),
 }
 
@@ -24,7 +33,7 @@ def describe(finding: SeriesFinding) -> str:
     lines = [f"{finding.state.upper()} {finding.series.name} [{finding.series.id}]", finding.message]
     lines += [f"also changed: {change}" for change in finding.changes]
     if finding.state in ("drop", "drift") and not finding.changes:
-        lines.append("the versions, the mount and the nodes are as they were")
+        lines.append("the versions, the mount and the nodes are unchanged")
     return printable("\n  ".join([*lines, finding.latest.folder]))
 
 
@@ -76,7 +85,7 @@ def _labels(finding: SeriesFinding, **more: str) -> str:
 
 
 def to_prometheus(outcome: Outcome) -> str:
-    """The text format, for node_exporter's textfile collector."""
+    """Renders the outcome in the text format of node_exporter's textfile collector."""
     findings = [finding for finding in outcome.findings if finding.state != "retired"]
     families: dict[str, tuple[str, list[tuple[str, float | None]]]] = {
         name: (about, [(_labels(each), value(each)) for each in findings])
@@ -116,7 +125,10 @@ def to_junit(outcome: Outcome) -> str:
 
 
 def run_on_regression(command: Sequence[str], outcome: Outcome) -> None:
-    """It gets the alarms on its standard input. What it prints goes to standard error, clear of --json."""
+    """Runs the command with the alarms on its standard input.
+
+    Its output goes to standard error, to keep --json valid.
+    """
     environment = {
         "STOKER_ALARMS": str(len(outcome.alarms)),
         "STOKER_RESULTS": str(outcome.results.absolute()),

@@ -1,6 +1,6 @@
-"""Whether the last of a series of rates is a drop, or the end of a drift.
+"""Judges whether the last of a series of rates is a drop, or the end of a drift.
 
-All in logarithms, so that noise and drops are shares of the rate.
+It works in logarithms, so that noise and drops are shares of the rate.
 """
 
 import math
@@ -31,15 +31,14 @@ class Judgement:
     before: int = 0  # a run at the baseline's level
 
 
-def _typical(logs: Sequence[float]) -> list[float]:
-    """Without the odd wild run."""
+def _without_outliers(logs: Sequence[float]) -> list[float]:
     middle = median(logs)
     reach = 4 * max(USUAL_NOISE, 1.4826 * median(abs(value - middle) for value in logs))
     return [value for value in logs if abs(value - middle) <= reach]
 
 
 def _level_and_noise(logs: Sequence[float]) -> tuple[float, float]:
-    typical = _typical(logs[-_NOISE_RUNS:])
+    typical = _without_outliers(logs[-_NOISE_RUNS:])
     level = fmean(typical[-_BASELINE_RUNS:])
     if len(logs) < RUNS_FOR_NOISE:
         return level, USUAL_NOISE
@@ -56,14 +55,14 @@ def _allowed(threshold: float, noise: float, runs: int) -> float:
 
 
 def _drift(logs: Sequence[float], threshold: float) -> Judgement | None:
-    """The last few runs against the best spell before them, which a moving baseline has forgotten."""
+    """Compares the last few runs with the best earlier window of runs, which a moving baseline has forgotten."""
     earlier, recent = logs[:-_RECENT_RUNS], logs[-_RECENT_RUNS:]
     if len(earlier) < ENOUGH_RUNS:
         return None
     length = min(10, max(ENOUGH_RUNS, len(logs) // 3))
     starts = range(0, len(earlier) - length + 1, length)
-    best, start = max((fmean(_typical(earlier[start : start + length])), start) for start in starts)
-    # Steps from one run to the next give the noise without the trend.
+    best, start = max((fmean(_without_outliers(earlier[start : start + length])), start) for start in starts)
+    # The differences from one run to the next give the noise without the trend.
     noise = 1.0483 * median(abs(b - a) for a, b in pairwise(logs[-_NOISE_RUNS:]))
     allowed = _allowed(threshold, noise if len(logs) > RUNS_FOR_NOISE else USUAL_NOISE, length)
     loss = -math.expm1(median(recent) - best)
@@ -74,22 +73,25 @@ def _drift(logs: Sequence[float], threshold: float) -> Judgement | None:
 
 
 def judge(rates: Sequence[float], threshold: float = 0.1, enough: int = ENOUGH_RUNS) -> Judgement:
-    """A lasting drop stays out of the baseline, and so alarms until it is accepted. A brief dip is noise."""
+    """Judges the last rate.
+
+    A lasting drop stays out of the baseline, and so alarms until it is accepted. A brief dip counts as noise.
+    """
     logs = [math.log(rate) for rate in rates]
     if len(logs) <= enough:
         return Judgement("learning")
-    sound, last_sound = logs[:enough], enough - 1
+    normal, last_normal = logs[:enough], enough - 1
     for index in range(enough, len(logs)):
-        level, noise = _level_and_noise(sound)
-        allowed, loss = _allowed(threshold, noise, len(sound)), -math.expm1(logs[index] - level)
-        before = last_sound
+        level, noise = _level_and_noise(normal)
+        allowed, loss = _allowed(threshold, noise, len(normal)), -math.expm1(logs[index] - level)
+        before = last_normal
         if loss <= allowed:
-            sound += logs[before + 1 if index - before <= _LONGEST_DIP + 1 else index : index + 1]
-            last_sound = index
+            normal += logs[before + 1 if index - before <= _LONGEST_DIP + 1 else index : index + 1]
+            last_normal = index
     latest = Judgement(
         "drop" if loss > allowed else "ok", math.exp(level), noise, allowed, loss, before + 1, before
     )
     sudden = (
-        latest.state == "drop" and -math.expm1(logs[before + 1] - median(sound[-_RECENT_RUNS:])) > allowed
+        latest.state == "drop" and -math.expm1(logs[before + 1] - median(normal[-_RECENT_RUNS:])) > allowed
     )
     return latest if sudden else _drift(logs, threshold) or latest

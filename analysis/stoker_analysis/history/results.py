@@ -15,7 +15,7 @@ from stoker.measurement import CacheState
 from stoker.record import FILE_NAME, MAX_RECORD_BYTES, UNFINISHED, Dataset, Settings, StorageFacts
 from stoker.schema import Frozen
 from stoker_analysis.conditions import describe_settings, storage_name
-from stoker_analysis.inputs import contents, load_sound_record
+from stoker_analysis.inputs import contents, load_checked_record
 from stoker_analysis.words import count
 
 
@@ -54,7 +54,7 @@ class _Outline(Frozen):
 
 
 class SeriesKey(NamedTuple):
-    """What the runs of a series share. None is what a run failed too early to record."""
+    """The runs of a series share these values. One is None if the run failed too early to record it."""
 
     site: str | None
     storage: str | None
@@ -134,11 +134,11 @@ def _outline(path: str) -> _Outline:
                 return _Outline.model_validate_json(file.read())
     except (OSError, ValidationError):
         pass  # the full reader says what is wrong
-    return _Outline.model_validate(load_sound_record(Path(path)).model_dump())
+    return _Outline.model_validate(load_checked_record(Path(path)).model_dump())
 
 
 def read_results(results: Path) -> tuple[list[HistoryEntry], list[str]]:
-    """The runs, oldest first, and a message for each record that could not be read."""
+    """Returns the runs, oldest first, and a message for each record that could not be read."""
     if not results.is_dir():
         raise SetupError(f"{results}: not a folder. Name the folder that holds the runs' folders")
     entries: list[HistoryEntry] = []

@@ -18,28 +18,28 @@ class Series:
     id: str
     name: str
     key: SeriesKey
-    runs: Sequence[HistoryEntry]  # that measured something
-    troubles: Sequence[HistoryEntry]  # that did not
+    runs: Sequence[HistoryEntry]  # the runs that measured something
+    failures: Sequence[HistoryEntry]  # the runs that did not
 
 
 def _id(key: SeriesKey) -> str:
-    """Settings at their defaults are left out, so that the ID outlives a version that adds one."""
+    """Returns a series' ID. Settings at their defaults are left out, so that a new setting does not change the ID."""
     defaults = describe_settings(Settings(workload="", batch_size=0))
     chosen = {name: value for name, value in key.conditions().items() if defaults.get(name) != value}
     return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def series_of(entries: Sequence[HistoryEntry]) -> list[Series]:
-    """A run that failed goes with the one series that it can belong to, or else stands alone."""
+    """Sorts runs into series. A failed run joins the one series that it can belong to, or else forms its own."""
     groups: dict[SeriesKey, list[HistoryEntry]] = defaultdict(list)
     for entry in entries:
         groups[entry.key].append(entry)
-    whole = [key for key in groups if key.cache]
+    complete = [key for key in groups if key.cache]
     for key in [key for key in groups if not key.cache]:
-        homes = [other for other in whole if key.covers(other)]
-        if homes and (len(homes) == 1 or all(key[:-1])):  # only the cache state is then in doubt
-            home = max(homes, key=lambda other: groups[other][-1].started)
-            groups[home] = sorted(groups[home] + groups.pop(key), key=lambda entry: entry.started)
+        matching = [other for other in complete if key.covers(other)]
+        if matching and (len(matching) == 1 or all(key[:-1])):  # only the cache state is then in doubt
+            latest = max(matching, key=lambda other: groups[other][-1].started)
+            groups[latest] = sorted(groups[latest] + groups.pop(key), key=lambda entry: entry.started)
     siblings = defaultdict(list)
     for key in groups:
         siblings[label(key.conditions(), BASIC)].append(key)
@@ -48,6 +48,6 @@ def series_of(entries: Sequence[HistoryEntry]) -> list[Series]:
         extra = telling_keys([key.conditions() for key in keys])
         for key in keys:
             name = ", ".join(filter(None, [basic, label(key.conditions(), extra)])) or "unknown"
-            runs, troubles = ([e for e in groups[key] if bool(e.problem) == bad] for bad in (False, True))
-            found.append(Series(_id(key), name, key, runs, troubles))
+            runs, failures = ([e for e in groups[key] if bool(e.problem) == bad] for bad in (False, True))
+            found.append(Series(_id(key), name, key, runs, failures))
     return sorted(found, key=lambda series: series.name)

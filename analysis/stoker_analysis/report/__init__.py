@@ -1,4 +1,4 @@
-"""Records and Darshan logs as a screen of text, one HTML file, JSON or CSV."""
+"""Presents records and Darshan logs as a screen of text, one HTML file, JSON or CSV."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +25,7 @@ class Report:
     traces: Sequence[Summary | None]  # one for each run
     logs: Summary | None  # those that belong to no run
     unreadable: Sequence[str]
-    one_run: bool  # a run was named, as against a folder that may hold any number
+    one_run: bool  # a run was named, and not a folder that may hold any number
 
     def _analysis(self) -> tuple[list[ScalingPoint], list[Curve], list[Comparison]]:
         points = points_of([(run.record, trace) for run, trace in zip(self.runs, self.traces, strict=True)])
@@ -46,7 +46,7 @@ class Report:
         return replace(page, sections=[*page.sections, lead, *logs.sections])
 
     def rows(self) -> list[dict[str, Any]]:
-        """The figures of each run, then those of the bare logs."""
+        """Returns the figures of each run, and then those of the logs that belong to no run."""
         records = [run.record for run in self.runs]
         rows = [
             record_figures(run, trace, records) for run, trace in zip(self.runs, self.traces, strict=True)
@@ -86,7 +86,7 @@ def _traces(runs: Sequence[Run]) -> list[Summary | None]:
     ]
     try:
         summaries = iter(summarize(requests))
-    except StokerError as error:  # a run's own figures stand without its trace
+    except StokerError as error:  # a run's own figures are still valid without its trace
         summaries = iter([Summary(ranks=0, unreadable=[str(error)])] * len(requests))
     return [next(summaries) if run.record.darshan.logs else None for run in runs]
 

@@ -1,4 +1,4 @@
-"""What a page is made of. Every string is plain text: the renderers escape it."""
+"""Defines the blocks that a page is made of. Every string is plain text, which the renderers escape."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -29,7 +29,7 @@ class Bullets:
 
 @dataclass(frozen=True)
 class Facts:
-    """Names and values. Those with no value are left out."""
+    """This block lists names and values. A name with no value is left out."""
 
     pairs: Mapping[str, str | None]
 
@@ -42,13 +42,13 @@ class Table:
 
     @classmethod
     def of_columns(cls, columns: Mapping[str, Sequence[str]]) -> "Table":
-        """Those with nothing but dashes are left out."""
+        """Builds a table from its columns, and leaves out those that hold only dashes."""
         kept = {name: cells for name, cells in columns.items() if set(cells) != {"-"}}
         return cls(list(kept), list(zip(*kept.values(), strict=True)))
 
     @property
     def numeric(self) -> list[bool]:
-        """Which columns are set flush right."""
+        """Tells for each column whether it holds only figures, and so is aligned to the right."""
         return [
             all(_FIGURE.fullmatch(row[column]) for row in self.rows) for column in range(len(self.columns))
         ]
@@ -56,7 +56,7 @@ class Table:
 
 @dataclass(frozen=True)
 class TimeBar:
-    """One bar, split by the seconds that each part took."""
+    """This block is one bar, split by the seconds that each part took."""
 
     title: str
     seconds: Mapping[str, float]
@@ -64,7 +64,7 @@ class TimeBar:
 
 @dataclass(frozen=True)
 class Plot:
-    """`plots` makes the usual ones. `draw` is called for HTML alone, so the rest needs no matplotlib."""
+    """The module `plots` makes the usual plots. Only HTML calls `draw`, so the other outputs need no matplotlib."""
 
     title: str
     draw: Callable[["Axes"], None]
@@ -90,7 +90,7 @@ class Page:
     sections: Sequence[Section]
     caveats: Sequence[str] = ()
     tone: Tone = "unsure"
-    figures: Mapping[str, str] = field(default_factory=dict)  # the few that are set in large type
+    figures: Mapping[str, str] = field(default_factory=dict)  # the key figures, shown in large type
 
     @property
     def headline(self) -> str:

@@ -1,4 +1,4 @@
-"""The sections on what surrounded a run: experiments, loads, staging, writes and the set-up."""
+"""Builds the sections on a run's context: experiments, node loads, staging, writes and the set-up."""
 
 import shlex
 
@@ -43,7 +43,7 @@ def experiments_section(record: Record) -> Section:
         "Rate",
         "Reads/s",
         "Opens/s",
-        "Cores a rank",
+        "Cores per rank",
         "GPU busy",
     ]
     return Section("Follow-up experiments", [Table(columns, rows)] if rows else [])
@@ -83,8 +83,8 @@ def loads_section(record: Record) -> Section:
         if stated and seen is not None
     ]
     if limits:
-        blocks.append(Table(["Limit in the site config", "Stated", "Seen", "Used"], limits))
-    return Section("What the nodes did meanwhile", blocks)
+        blocks.append(Table(["Limit in the site config", "Stated", "Measured", "Used"], limits))
+    return Section("Load on the nodes", blocks)
 
 
 def payback_text(payback: Payback) -> str:
@@ -121,25 +121,25 @@ def staging_section(record: Record, payback: Payback | None) -> Section:
 
 
 def loss_to_writes(record: Record) -> float | None:
-    """The share of a quiet run's throughput that the ingest and the checkpoints cost."""
+    """Returns the share of the throughput that the ingest and the checkpoints cost."""
     rate, quiet = record.measurement.samples_per_s, record.quiet and record.quiet.samples_per_s
     return 1 - rate / quiet if rate and quiet else None
 
 
 def writes_section(record: Record) -> Section:
     measurement = record.measurement
-    said = []
+    sentences = []
     if record.quiet and (loss := loss_to_writes(record)) is not None:
-        said.append(
-            f"Throughput was {percent(abs(loss))} {'lower' if loss > 0 else 'higher'} than in a quiet run: "
+        sentences.append(
+            f"Throughput was {percent(abs(loss))} {'lower' if loss > 0 else 'higher'} than with no writes: "
             f"{shown(measurement.samples_per_s, format_number)} against "
             f"{shown(record.quiet.samples_per_s, format_number)} samples/s."
         )
     if measurement.ingested_bytes and measurement.seconds:
         rate = format_rate(measurement.ingested_bytes / measurement.seconds)
-        said.append(f"The ingest wrote {format_size(measurement.ingested_bytes)}, at {rate}.")
+        sentences.append(f"The ingest wrote {format_size(measurement.ingested_bytes)}, at {rate}.")
     if stalls := [each.stall_s for each in measurement.checkpoints]:
-        said.append(
+        sentences.append(
             f"{count(len(stalls), 'checkpoint')} stalled the job for {format_seconds(sum(stalls))} in all, "
             f"{format_seconds(max(stalls))} at the most."
         )
@@ -155,7 +155,7 @@ def writes_section(record: Record) -> Section:
         for each in measurement.checkpoints
     ]
     table = Table(["Checkpoint at step", "Size", "Stall", "Write rate", "Read back in", "Cache"], rows)
-    text = [Text(" ".join(said))] if said else []
+    text = [Text(" ".join(sentences))] if sentences else []
     return Section("Writes during training", [*text, table] if text else [], text)
 
 

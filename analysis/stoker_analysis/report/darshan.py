@@ -1,4 +1,4 @@
-"""What Darshan saw: a section of a run's page, or a page for bare logs."""
+"""Presents a Darshan summary, as a section of a run's page or as a page of its own."""
 
 from collections.abc import Sequence
 
@@ -36,7 +36,7 @@ _SIZE_EDGES = (
 
 
 def share_seen(record: Record, summary: Summary | None) -> float | None:
-    """Darshan's bytes as a share of those that the readers counted."""
+    """Returns Darshan's bytes as a share of those that the readers counted."""
     counted = record.measurement.bytes_read + record.measurement.reads.index_bytes
     return (summary.bytes_read or 0) / counted if summary and summary.logs and counted else None
 
@@ -44,7 +44,7 @@ def share_seen(record: Record, summary: Summary | None) -> float | None:
 def caveats(summary: Summary) -> list[str]:
     labels = {
         "partial Darshan log: its totals are lower bounds": summary.partial,
-        "leftovers of a killed job": summary.killed,
+        "logs of a killed job": summary.killed,
         f"{count(summary.missing_ranks, 'rank')} missing": summary.missing_ranks,
         f"{count(len(summary.unreadable), 'log')} unreadable": summary.unreadable,
     }
@@ -127,13 +127,13 @@ def _sizes(summary: Summary) -> list[Plot]:
 
 
 def darshan_section(record: Record, summary: Summary | None) -> Section:
-    said = [record.darshan.note] if record.darshan.note else []
+    sentences = [record.darshan.note] if record.darshan.note else []
     if not summary or not summary.logs:
-        blocks = [Text(text) for text in said + (summary.unreadable if summary else [])]
+        blocks = [Text(text) for text in sentences + (summary.unreadable if summary else [])]
         return Section("Darshan", blocks, blocks)
     if (share := share_seen(record, summary)) is not None:
-        said.insert(0, f"Darshan saw {percent(share)} of the bytes that the readers counted.")
-    lead: list[Block] = [*map(Text, said), Bullets(summary.findings + summary.unreadable)]
+        sentences.insert(0, f"Darshan saw {percent(share)} of the bytes that the readers counted.")
+    lead: list[Block] = [*map(Text, sentences), Bullets(summary.findings + summary.unreadable)]
     if summary.files is None:
         return Section("Darshan", lead, lead)
     facts = Facts({**_totals(summary), "Sequential reads": _order(summary)})

@@ -1,4 +1,4 @@
-"""A record's answer in a sentence, and everything that qualifies it."""
+"""Words a record's answer in a sentence, with the caveats that qualify it."""
 
 from stoker.measurement import Epoch
 from stoker.record import UNFINISHED, Record, Verdict
@@ -23,17 +23,19 @@ def title(record: Record) -> str:
 
 
 def cached_epochs(record: Record) -> list[Epoch]:
-    """Those that a cache on the nodes served by design, after a first one that filled it."""
+    """Returns the epochs that a cache on the nodes served by design, after the first epoch filled it."""
     epochs = record.measurement.epochs
     return [epoch for epoch in epochs[1:] if epoch.seconds] if record.storage.caches_locally else []
 
 
 def trouble(record: Record) -> str | None:
-    """Why the record is not that of a finished measurement."""
+    """Says why the record is not that of a finished measurement, or returns None if it is."""
     error = f": {shorten(record.error.strip(), 600).rstrip('.')}." if record.error else "."
     if record.finished is None and record.error not in (None, UNFINISHED):
         ending = "failed" if record.status == "failed" else "was cancelled"
-        return f"This {record.kind} {ending}{error} It is still cleaning up, or was killed before it had."
+        return (
+            f"This {record.kind} {ending}{error} It is still cleaning up, or was killed during the clean-up."
+        )
     if record.finished is None:
         return f"This {record.kind} has not finished: it is still running, or was killed."
     if record.status == "ok":

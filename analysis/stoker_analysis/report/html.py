@@ -1,4 +1,4 @@
-"""A page as one HTML file that needs no network and runs no script."""
+"""Renders a page as one HTML file that needs no network and runs no script."""
 
 import base64
 import io
@@ -40,7 +40,7 @@ _STYLE: dict[Any, Any] = {
 
 @contextmanager
 def drawn(plot: Plot) -> Iterator[Figure]:
-    """The style holds only inside the block."""
+    """Draws a plot and yields its figure. Stoker's plot style applies only inside the block."""
     width_in = 9.6 if plot.wide else 4.7
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its fonts
@@ -58,7 +58,7 @@ def _picture(plot: Plot) -> str:
 
 
 def _sparkline(values: Sequence[float]) -> str:
-    """From zero up, so that noise looks small and a drop looks like one."""
+    """Returns the points of an SVG line. Its axis starts at zero, so that noise looks small beside a real drop."""
     step, top = 120 / max(len(values) - 1, 1), max(values, default=0) or 1
     return " ".join(f"{index * step:.1f},{23 - 22 * value / top:.1f}" for index, value in enumerate(values))
 

@@ -1,4 +1,4 @@
-"""A capacity plan, as a page and as figures."""
+"""Presents a capacity plan, as a page and as figures."""
 
 from typing import Any
 
@@ -20,8 +20,8 @@ def _least(option: Option) -> str:
     return "at least " if option.lower_bound else ""
 
 
-def _in_doubt(option: Option) -> bool:
-    """All that holds it back is how far it has been seen to go."""
+def _only_a_lower_bound(option: Option) -> bool:
+    """Tells whether the prediction is limited only by the highest rate measured so far, and not by a known ceiling."""
     shared = shared_ceiling(option.ceilings)
     return shared.lower_bound and option.samples_per_s == shared.samples_per_s
 
@@ -32,7 +32,7 @@ def _answer(plan: CapacityPlan) -> str:
     busy = percent(best.gpu_busy)
     if best.limit == "none":
         found = f"{gpus} would be fed, {busy} busy at {rate}"
-    elif _in_doubt(best):
+    elif _only_a_lower_bound(best):
         found = f"{gpus} would get at least {rate} ({busy} busy), and whether they get more is not known"
     else:
         found = f"{gpus} would starve, {busy} busy at {rate}, limited by {CAUSES[best.limit]}"
@@ -62,7 +62,8 @@ def _burst_text(option: Option) -> str | None:
         )
     if burst.earned_bytes and burst.earned_burst_with_accrual_s:
         text += (
-            f" Each rest earns {format_size(burst.earned_bytes)}, or {format_seconds(burst.earned_burst_s)} of burst "
+            f" Each idle period earns {format_size(burst.earned_bytes)}, or "
+            f"{format_seconds(burst.earned_burst_s)} of burst "
             f"({format_seconds(burst.earned_burst_with_accrual_s)} with what accrues meanwhile)."
         )
     return text
@@ -77,7 +78,9 @@ def _options(plan: CapacityPlan) -> Table:
         "Sustained": [percent(each.after_burst.gpu_busy) if each.after_burst else "-" for each in options],
         "Limit": [each.limit for each in options],
         "Feeds": [f"{each.max_gpus:,}{'+' * each.lower_bound}" for each in options],
-        "Target": ["met" if o.meets_target else "not shown" if _in_doubt(o) else "not met" for o in options],
+        "Target": [
+            "met" if o.meets_target else "not shown" if _only_a_lower_bound(o) else "not met" for o in options
+        ],
         "Price/h": [shown(each.storage_price_per_hour, _dollars) for each in options],
         "Samples/$": [shown(each.samples_per_dollar, format_number) for each in options],
         "Idle $/h": [shown(each.idle_gpu_cost_per_hour, _dollars) for each in options],
@@ -136,19 +139,20 @@ def plan_page(plan: CapacityPlan) -> Page:
     }
     title = (
         f"plan for {count(best.gpus, 'GPU')} of {format_number(demand.gpu_samples_per_s)} samples/s, "
-        f"at {format_size(demand.sample_bytes)} a sample"
+        f"at {format_size(demand.sample_bytes)} per sample"
     )
-    said = Bullets(
+    ceiling_lines = Bullets(
         [f"{name}, {limit}: {rate} samples/s ({source})" for name, limit, rate, source in ceilings.rows]
     )
     sections = [
-        Section(name, blocks, [said] if name == "Ceilings" else blocks) for name, blocks in parts.items()
+        Section(name, blocks, [ceiling_lines] if name == "Ceilings" else blocks)
+        for name, blocks in parts.items()
     ]
     return Page(title, _answer(plan), sections, best.caveats, "good" if best.meets_target else "unsure")
 
 
 def plan_figures(plan: CapacityPlan) -> dict[str, Any]:
-    """The best option's figures are at the top."""
+    """Returns the plan as JSON data, with the best option's figures at the top level."""
     return {**plan.model_dump(), **plan.options[0].model_dump(), "headline": plan_page(plan).headline} | {
         "notes": plan.options[0].notes + plan.notes
     }

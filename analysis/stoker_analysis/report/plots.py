@@ -1,4 +1,4 @@
-"""The usual plots. Series differ in marker, dash or hatch as well as in colour, so that they survive print."""
+"""Makes the usual plots. Series differ in marker, dash or hatch as well as in colour, so that they print well."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ class PlotSeries:
 
 
 def rate_unit(most_bytes_per_s: float) -> tuple[float, str]:
-    """The divisor and the unit for an axis."""
+    """Returns the divisor and the unit for an axis of rates."""
     power = min(int(math.log10(max(most_bytes_per_s, 1)) // 3), 4)
     return 1000.0**power, ("B/s", "kB/s", "MB/s", "GB/s", "TB/s")[power]
 
@@ -69,7 +69,7 @@ def lines(
     caption: str = "",
     wide: bool = False,
 ) -> Plot:
-    """`levels` are named horizontal lines, such as a limit."""
+    """Makes a line plot. `levels` are named horizontal lines, such as a limit."""
 
     def draw(axes: "Axes") -> None:
         styles = zip(cycle(COLOURS), cycle("os^Dv"), cycle(("-", "-", "-.", ":")))
@@ -113,7 +113,7 @@ def bars(
     caption: str = "",
     wide: bool = False,
 ) -> Plot:
-    """Upright bars over short names, with the series stacked."""
+    """Makes a plot of vertical bars over short names, with the series stacked."""
 
     def draw(axes: "Axes") -> None:
         floor = [0.0] * len(names)
@@ -151,7 +151,7 @@ def ranking(
     *,
     caption: str = "",
 ) -> Plot:
-    """Level bars, for long names."""
+    """Makes a plot of horizontal bars, which suits long names."""
 
     def draw(axes: "Axes") -> None:
         axes.figure.set_layout_engine("constrained")  # type: ignore[union-attr]
@@ -176,7 +176,7 @@ def rank_map(
     most: float | None = None,
     caption: str = "",
 ) -> Plot:
-    """A heat map with time across and the ranks down."""
+    """Makes a heat map with time on the horizontal axis and the ranks on the vertical one."""
 
     def draw(axes: "Axes") -> None:
         extent = (0, seconds, ranks - 0.5, -0.5)

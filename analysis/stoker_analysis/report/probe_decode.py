@@ -1,4 +1,4 @@
-"""`stoker probe decode`: the pipelines' ceilings, and training as a share of them."""
+"""Reports on `stoker probe decode`: each pipeline's ceiling, and training as a share of it."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -16,7 +16,7 @@ AT_THE_CEILING = 0.9
 
 
 def training_rate(probe: Record, point: DecodePoint, records: Sequence[Record]) -> float | None:
-    """Of the training runs that did the same work, in the same place, with as many ranks and nodes."""
+    """Returns the mean rate of the training runs that match the probe's work, storage, ranks and nodes."""
 
     def setting(record: Record) -> tuple[object, ...]:
         source = record.dataset and record.dataset.source
@@ -77,14 +77,14 @@ def decode_report(
         "Cache": [point.cache for point in points],
         "Training's share": [shown(trained and trained / point.samples_per_s, percent) for point in points],
     }
-    said = [
+    sentences = [
         f"{first.workload}, resized to {first.image_size} in batches of {first.batch_size}, with "
-        f"{count(first.read_threads, 'reading thread')} a rank.",
+        f"{count(first.read_threads, 'reading thread')} per rank.",
         _meaning(points, trained),
     ]
     if first.cache != "warm":
-        said.append(
-            "If --cache warm raises the ceiling, the storage sets it. If not, a faster disk will not."
+        sentences.append(
+            "If --cache warm raises the ceiling, the storage is the limit. If not, a faster disk will not help."
         )
     bars = {str(point.pipeline): point.samples_per_s for point in points} | (
         {"training": trained} if trained else {}
@@ -92,5 +92,5 @@ def decode_report(
     plot = plots.ranking("Read, decode and resize", "samples/s", list(bars), list(bars.values()))
     table = Table.of_columns(columns)
     return answer, Section(
-        f"The decoding ceiling, on {place}", [Bullets(said), plot, table], [table, Bullets(said)]
+        f"The decoding ceiling, on {place}", [Bullets(sentences), plot, table], [table, Bullets(sentences)]
     )

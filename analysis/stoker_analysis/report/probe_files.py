@@ -1,4 +1,4 @@
-"""`stoker probe files`: the two regimes, and where the workloads fall."""
+"""Reports on `stoker probe files`: where metadata or bandwidth is the limit, and where the workloads fall."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -35,13 +35,16 @@ def _plateau(row: Sequence[FilesPoint]) -> list[FilesPoint]:
 
 
 def _rate(row: Sequence[FilesPoint]) -> float:
-    """The best of many short readings flatters; the middle of the plateau does not."""
+    """Returns the median of the plateau, because the best of many short readings overstates the rate."""
     return median(point.bytes_per_s for point in _plateau(row))
 
 
 def regions(points: Sequence[FilesPoint]) -> Regions:
-    """A size is bound only where more threads stopped helping. It is bound by metadata if larger files do
-    far better and no size gives far more files a second, and by bandwidth if no size gives more bytes."""
+    """Finds the points that metadata or bandwidth limits.
+
+    A file size is limited only where more threads stopped helping. The limit is metadata if larger files do far
+    better and no size gives far more files per second. It is bandwidth if no size gives more bytes per second.
+    """
     rows = _by_size(points)
     rates = {size: _rate(row) for size, row in rows.items()}
     most_files_per_s = max((rate / size for size, rate in rates.items()), default=0)
@@ -66,25 +69,25 @@ def _conclusions(points: Sequence[FilesPoint], verb: str) -> list[str]:
     best = max(points, key=lambda point: point.bytes_per_s)
     if level:
         smallest = min(size for (size, _), regime in bound.items() if regime == "bandwidth")
-        said = [
+        sentences = [
             f"{verb} level off at {format_rate(median(level))}, bound by bandwidth, "
-            f"from {format_block(smallest)} a file."
+            f"from {format_block(smallest)} per file."
         ]
     else:
-        said = [
-            f"{verb} reach {format_rate(best.bytes_per_s)} with {count(best.threads, 'thread')} a node and "
+        sentences = [
+            f"{verb} reach {format_rate(best.bytes_per_s)} with {count(best.threads, 'thread')} per node and "
             f"{format_block(best.file_bytes)} files, and had not levelled off."
         ]
     if small := [size for (size, _), regime in bound.items() if regime == "metadata"]:
         row = rows[min(small)]
         peak = max(row, key=lambda point: point.files_per_s)
         fell = row[-1].files_per_s < FAR_UNDER * peak.files_per_s
-        said.append(
+        sentences.append(
             f"{verb} of files up to {format_block(max(small))} are bound by metadata: "
-            f"{format_number(peak.files_per_s)} files/s at best, with {count(peak.threads, 'thread')} a node"
+            f"{format_number(peak.files_per_s)} files/s at best, with {count(peak.threads, 'thread')} per node"
             + (f", falling to {format_number(row[-1].files_per_s)} with {row[-1].threads}." if fell else ".")
         )
-    return said
+    return sentences
 
 
 def _nearest(values: Sequence[int], wanted: int) -> int:
@@ -92,8 +95,10 @@ def _nearest(values: Sequence[int], wanted: int) -> int:
 
 
 def supply(reads: Sequence[FilesPoint], need: Need) -> tuple[float, bool]:
-    """The rate at the nearest file size, and whether it is only a lower bound. Files well under that size
-    are taken to come no faster, by count."""
+    """Returns the read rate at the file size nearest to a workload's, and whether it is only a lower bound.
+
+    Files well under that size are assumed to reach no more files per second.
+    """
     rows = _by_size(reads)
     size = _nearest(list(rows), need.file_bytes)
     metadata = any(regime == "metadata" for (each, _), regime in regions(reads).items() if each == size)
@@ -135,7 +140,7 @@ def _heat_map(title: str, points: Sequence[FilesPoint], needs: Sequence[Need], c
         )
         axes.set_xticks(range(len(threads)), map(str, threads))
         axes.set_yticks(range(len(sizes)), map(format_block, sizes))
-        axes.set(xlabel="threads a node", ylabel="file size")
+        axes.set(xlabel="threads per node", ylabel="file size")
         axes.grid(False)
         marks = [_MARKS[regime] for regime in sorted(set(bound.values()))]
         if keys := [Patch(fill=False, ec=colour, ls=dash, label=name) for colour, dash, name in marks]:
@@ -159,7 +164,7 @@ def _needs_table(reads: Sequence[FilesPoint], needs: Sequence[Need]) -> Table:
             ]
         )
     gpus = f"{needs[0].gpus:,} {needs[0].gpu.upper()}"
-    return Table(["Workload", "File size", f"{gpus} need", "Read at that size", "Of the need"], rows)
+    return Table(["Workload", "File size", f"{gpus} need", "Read at that size", "Share of the need"], rows)
 
 
 def _grid(name: str, points: Sequence[FilesPoint]) -> Table:
@@ -173,12 +178,14 @@ def _grid(name: str, points: Sequence[FilesPoint]) -> Table:
 
 
 def _cache_doubts(reads: Sequence[FilesPoint]) -> list[str]:
-    said = []
+    sentences = []
     if warm := [point for point in reads if point.cache == "warm"]:
-        said.append(f"{len(warm)} of {len(reads)} reads had a warm cache: {warm[0].cache_evidence}.")
+        sentences.append(f"{len(warm)} of {len(reads)} reads had a warm cache: {warm[0].cache_evidence}.")
     if unsure := [point for point in reads if point.cache == "unknown"]:
-        said.append(f"The reads may have come from a cache: {unsure[0].cache_evidence or 'no evidence'}.")
-    return said
+        sentences.append(
+            f"The reads may have come from a cache: {unsure[0].cache_evidence or 'no evidence'}."
+        )
+    return sentences
 
 
 def _too_short(points: Sequence[FilesPoint]) -> list[str]:
@@ -195,7 +202,7 @@ def files_report(probe: ProbeResult, place: str) -> tuple[str, Section]:
     # Warm reads say nothing about the storage, so they count only where there are no others.
     trusted = [point for point in reads if point.cache != "warm"]
     of_reads = _conclusions(trusted or reads, "Reads" if trusted else "Reads from memory") if reads else []
-    said = [*of_reads, *(_conclusions(writes, "Durable writes") if writes else [])]
+    sentences = [*of_reads, *(_conclusions(writes, "Durable writes") if writes else [])]
     doubts = _cache_doubts(reads) + _too_short(reads)
     advice = []
     if "metadata" in regions(trusted).values():
@@ -205,10 +212,10 @@ def files_report(probe: ProbeResult, place: str) -> tuple[str, Section]:
         ]
     needs = probe.needs if trusted else []
     lead: list[Block] = [
-        Bullets([*said, *advice, *doubts, *_too_short(writes)]),
+        Bullets([*sentences, *advice, *doubts, *_too_short(writes)]),
         *([_needs_table(trusted, needs)] if needs else []),
     ]
-    caption = "Unframed cells have too few threads to meet a limit, or lie between the two."
+    caption = "Cells with no frame have too few threads to reach a limit, or lie between the two limits."
     marks = " Letters mark the workloads' nearest file size and threads." if needs else ""
     warm = " * from a warm cache." if len(trusted) < len(reads) else ""
     maps = [
@@ -223,5 +230,5 @@ def files_report(probe: ProbeResult, place: str) -> tuple[str, Section]:
         *lead,
         *(_grid(name, points) for name, points in (("Reads", reads), ("Writes", writes)) if points),
     ]
-    answer = " ".join([f"On {place}: {said[0][0].lower()}{said[0][1:]}", *of_reads[1:], *doubts])
+    answer = " ".join([f"On {place}: {sentences[0][0].lower()}{sentences[0][1:]}", *of_reads[1:], *doubts])
     return answer, Section(f"File size by threads, on {place} ({probe.tool})", [*lead, *maps], screen)

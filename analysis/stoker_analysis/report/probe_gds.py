@@ -1,4 +1,4 @@
-"""`stoker probe gds`: direct reads against a bounce buffer."""
+"""Reports on `stoker probe gds`, which compares direct reads with reads through a bounce buffer."""
 
 from collections.abc import Callable, Sequence
 
@@ -36,13 +36,13 @@ def _plots(points: Sequence[GdsPoint]) -> list[Block]:
     workers = min({point.workers for point in points}, key=lambda number: abs(number - USUAL_WORKERS))
     size = min(point.transfer_bytes for point in points)
     across: dict[str, tuple[list[GdsPoint], tuple[str, Callable[[GdsPoint], float]]]] = {
-        f"with {count(workers, 'worker')} a GPU": (
+        f"with {count(workers, 'worker')} per GPU": (
             [point for point in points if point.workers == workers],
             ("transfer size (KiB)", lambda point: point.transfer_bytes >> 10),
         ),
-        f"at {format_block(size)} a read": (
+        f"at {format_block(size)} per read": (
             [point for point in points if point.transfer_bytes == size],
-            ("workers a GPU", lambda point: point.workers),
+            ("workers per GPU", lambda point: point.workers),
         ),
     }
     return [
@@ -64,12 +64,13 @@ def _finding(probe: ProbeResult, pairs: Sequence[tuple[GdsPoint, GdsPoint | None
         )
         return f"{why or 'the probe ended early'}, so there is no direct figure. A bounce buffer gives {bounced}."
     gain, at = max(gains, key=lambda each: each[0])
-    best = f"direct reads reach {format_rate(max(each.bytes_per_s for _, each in gains))}, against {bounced} bounced."
+    fastest = format_rate(max(each.bytes_per_s for _, each in gains))
+    best = f"direct reads reach {fastest}, against {bounced} through a bounce buffer."
     if gain < NO_GAIN:
         return f"{best} Direct gains nothing at any size."
     return (
-        f"{best} The gain is largest, {format_number(gain)}x, at {format_block(at.transfer_bytes)} a read "
-        f"with {count(at.workers, 'worker')} a GPU."
+        f"{best} The gain is largest, {format_number(gain)}x, at {format_block(at.transfer_bytes)} per read "
+        f"with {count(at.workers, 'worker')} per GPU."
     )
 
 
@@ -82,23 +83,23 @@ def gds_report(probe: ProbeResult, place: str) -> tuple[str, Section]:
     ]
     columns = {
         "Transfer": [format_block(bounce.transfer_bytes) for bounce, _ in pairs],
-        "Workers a GPU": [str(bounce.workers) for bounce, _ in pairs],
+        "Workers per GPU": [str(bounce.workers) for bounce, _ in pairs],
         "Direct": [format_rate(direct.bytes_per_s) if direct else "-" for _, direct in pairs],
         "Bounced": [format_rate(bounce.bytes_per_s) for bounce, _ in pairs],
         "Gain": [f"{d.bytes_per_s / b.bytes_per_s:.2f}x" if d else "-" for b, d in pairs],
         "Direct latency": [format_seconds(d.mean_latency_s) if d else "-" for _, d in pairs],
         "Bounced latency": [format_seconds(bounce.mean_latency_s) for bounce, _ in pairs],
     }
-    said = [f"Random reads into {count(points[0].gpus, 'GPU')}. Rates are sums over them."]
+    sentences = [f"Random reads into {count(points[0].gpus, 'GPU')}. Rates are sums over them."]
     if probe.gds_fallback:
-        said.append("`gdscheck -p` shows what the driver, the file system or /etc/cufile.json lacks.")
+        sentences.append("`gdscheck -p` shows what the driver, the file system or /etc/cufile.json lacks.")
     if probe.tool == "kvikio":
-        said.append(
+        sentences.append(
             "KvikIO's workers are Python threads, which may hold small transfers back. gdsio's do not."
         )
     table = Table.of_columns(columns)
     return f"On {place}: {_finding(probe, pairs)}{_DOUBTS[probe.gds_cache]}", Section(
         f"GPUDirect Storage, on {place} ({probe.tool})",
-        [Bullets(said), *_plots(points), table],
-        [Bullets(said), table],
+        [Bullets(sentences), *_plots(points), table],
+        [Bullets(sentences), table],
     )

@@ -1,4 +1,4 @@
-"""`stoker probe write`: downloads side by side, and what to change."""
+"""Reports on `stoker probe write`: it compares the downloads, and advises what to change."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from stoker_analysis.words import count, percent
 Download = tuple[str, Record, WritePass]  # the place's name first
 
 NOISE = 0.1  # two single downloads that differ by less are alike
-ROOMY_RATIO = 30
+ADVISED_DIRTY_RATIO = 30
 _LOCAL = {"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs"}
 
 
@@ -44,50 +44,53 @@ def _names(downloads: Sequence[Download]) -> list[str]:
 
 
 def _dirty_limit(record: Record, written: WritePass) -> float:
-    """At the most: the kernel takes its share of the memory that is free for the page cache."""
+    """Returns an upper bound of the dirty limit. The kernel applies its ratio only to the memory that is available."""
     memory = min((node.memory_bytes for node in record.nodes), default=0)
     return written.vm.get("vm.dirty_bytes") or written.vm.get("vm.dirty_ratio", 0) / 100 * memory
 
 
 def advice(record: Record, written: WritePass) -> list[str]:
-    mount, said = record.storage.mount, []
+    mount, sentences = record.storage.mount, []
     limit, each_node = _dirty_limit(record, written), written.bytes / max(len(record.nodes), 1)
     options, kind = (mount.options.split(","), mount.type) if mount else ([], "")
     if kind in ("tmpfs", "ramfs"):
         return [f"This is {kind}, which is memory: nothing here is durable, and no disk was measured."]
     if kind not in _LOCAL:
-        said.append(f"{kind or 'This file system'} may have write-back limits of its own, beside vm.dirty_*.")
-    elif each_node < limit / 2 and not written.stalls:  # writers are held back before the limit itself
-        said.append(
-            f"The download fits well within the dirty limit of up to {format_size(limit)} a node, so raising "
-            "vm.dirty_* gains nothing. A larger one may stall: give --size your dataset's."
+        sentences.append(
+            f"{kind or 'This file system'} may have write-back limits of its own, beside vm.dirty_*."
         )
-    elif written.vm.get("vm.dirty_ratio", 0) < ROOMY_RATIO:
-        said.append(
-            f"The download stalled, or came near the dirty limit of up to {format_size(limit)} a node. "
-            f"vm.dirty_ratio={ROOMY_RATIO} with vm.dirty_background_ratio=20 lets write return sooner, though the "
-            "data is durable no sooner: try them with --compare. The risk: a crash loses up to that share of "
-            "memory, and it is taken from the page cache. Use them only for data that can be fetched again."
+    elif each_node < limit / 2 and not written.stalls:  # writers are held back before the limit itself
+        sentences.append(
+            f"The download fits well within the dirty limit of up to {format_size(limit)} per node, so raising "
+            "vm.dirty_* gains nothing. A larger one may stall: set --size to your dataset's size."
+        )
+    elif written.vm.get("vm.dirty_ratio", 0) < ADVISED_DIRTY_RATIO:
+        sentences.append(
+            f"The download stalled, or came near the dirty limit of up to {format_size(limit)} per node. "
+            f"vm.dirty_ratio={ADVISED_DIRTY_RATIO} with vm.dirty_background_ratio=20 lets write return sooner, "
+            "though the data is durable no sooner: try them with --compare. The risk: a crash loses up to that "
+            "share of memory, and it is taken from the page cache. "
+            "Use them only for data that can be fetched again."
         )
     if "sync" in options:
-        said.append(
+        sentences.append(
             "The mount option sync makes each write wait for the disk. Without it, a crash loses more."
         )
     if kind in _LOCAL and "noatime" not in options:
-        said.append(
+        sentences.append(
             "Mounting with noatime spares a write when each file is first read. "
             "The risk: a purge that goes by access time then removes files that are in use."
         )
     if kind == "xfs" and "logbsize=256k" not in options:
-        said.append(
+        sentences.append(
             "The XFS options logbufs=8,logbsize=256k write the journal in larger pieces. "
             "The risk: a crash loses more of the latest changes to metadata."
         )
-    return said
+    return sentences
 
 
 def _change(what: str, before_s: Sequence[float], after_s: Sequence[float]) -> str:
-    """Only what holds between the closest two downloads, one of each kind, is put down to the change."""
+    """Describes the effect of a change, from the closest pair of downloads with and without it."""
     for word, ratio in (("sooner", min(before_s) / max(after_s)), ("later", min(after_s) / max(before_s))):
         if ratio > 1 + NOISE:
             return f"{what} {format_number(ratio)}x {word}"
@@ -136,7 +139,7 @@ def write_report(downloads: Sequence[Download]) -> tuple[str, Section]:
     names = [f"{number}: {kind}" for number, kind in enumerate(kinds, 1)] if kinds[1:] else kinds
     facts = [_facts(record, written) for _, record, written in downloads]
     rows = [[name, *(each.get(name, "-") for each in facts)] for name in facts[0]]
-    # What all have in common is said once, which keeps the table narrow.
+    # What all have in common is shown once, which keeps the table narrow.
     common = {row[0]: row[1] for row in rows if row[0].startswith(("vm.", "Mount")) and len({*row[1:]}) == 1}
     columns = [f"Download {number}" for number in range(1, len(names) + 1)]
     rows = [
@@ -152,20 +155,22 @@ def write_report(downloads: Sequence[Download]) -> tuple[str, Section]:
         series.append(plots.PlotSeries(name, times, [each / scale for each in written.progress]))
         waiting = [written.returned_s, written.durable_s]
         series.append(plots.PlotSeries("", waiting, [written.bytes / scale] * 2, guide=True))
-    caption = "What write has accepted. The thin level line is the wait after that, until fsync returned."
+    caption = "Bytes that write has accepted. The thin horizontal line is the wait until fsync returned."
     plot = plots.lines("The download", "seconds", unit.removesuffix("/s"), series, caption=caption, wide=True)
-    said = {
+    sentences = {
         text: None
         for _, record, written in downloads
         if not written.changed
         for text in advice(record, written)
     }
     if any(written.changed for _, _, written in downloads):
-        said[
+        sentences[
             "Stoker changed the settings only while it wrote. The risk of keeping higher limits: "
             "a crash loses more data that write had accepted."
         ] = None
-    bullets: list[Block] = [Bullets(list(said))] if said else [Text("No change of setting is advised.")]
+    bullets: list[Block] = (
+        [Bullets(list(sentences))] if sentences else [Text("No change of setting is advised.")]
+    )
     return _answer(downloads, kinds), Section(
         "The download before a job", [*bullets, plot, table, Facts(common)], [table, *bullets, Facts(common)]
     )

@@ -1,4 +1,4 @@
-"""What the probes found."""
+"""Reports what the probes found."""
 
 from collections.abc import Sequence
 
@@ -19,9 +19,9 @@ def _place(record: Record) -> str:
 
 
 def probe_report(records: Sequence[Record]) -> tuple[str, list[Section]]:
-    """The headline and the sections. `records` are all those of the report, runs included, oldest first.
+    """Returns the headline and the sections.
 
-    At least one of them has a `probe`.
+    `records` are all those of the report, runs included, oldest first. At least one of them has a `probe`.
     """
     probes = [(record, record.probe) for record in records if record.probe]
     found: list[tuple[str, Section]] = []

@@ -1,4 +1,4 @@
-"""The sections on what one run measured."""
+"""Builds the sections on what one run measured."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from stoker_analysis.report.blocks import Block, Bullets, Facts, Plot, Section, 
 from stoker_analysis.report.headline import cached_epochs
 from stoker_analysis.words import count, percent, shown
 
-_MOST_ROWS = 256  # of the heat map: more than a page can show apart
+_MOST_ROWS = 256  # a page cannot show more rows of the heat map distinctly
 _MOST_EPOCHS = 100
 
 
@@ -45,7 +45,7 @@ def time_section(record: Record) -> Section:
         }
         if (rest_s := steady_s - sum(steady.values())) > 0.005 * steady_s:
             steady["other"] = rest_s
-        blocks.append(TimeBar("In the steady state, on the mean rank", steady))
+        blocks.append(TimeBar("In the steady state, average of all ranks", steady))
         screen.append(Text(", ".join(f"{name} {percent(s / steady_s)}" for name, s in steady.items())))
     if epochs:
         phases = {
@@ -96,7 +96,7 @@ def timeline_section(record: Record) -> Section:
 
 def _epoch_row(number: int, epoch: Epoch) -> list[str]:
     return [
-        f"{number}{'' if epoch.complete else ' (cut)'}",
+        f"{number}{'' if epoch.complete else ' (ended early)'}",
         f"{epoch.samples:,}",
         format_size(epoch.bytes),
         format_seconds(epoch.seconds),
@@ -154,7 +154,7 @@ def _latency(buckets: Sequence[Bucket]) -> str | None:
 
 
 def _histogram(buckets: Sequence[Bucket]) -> dict[float, int]:
-    """With the empty buckets put back, so that the axis is even."""
+    """Returns the count in each bucket, with the empty buckets put back so that the axis is even."""
     counts: dict[float, int] = {}
     previous = 0.0
     for bucket in sorted(buckets, key=lambda bucket: bucket.up_to):

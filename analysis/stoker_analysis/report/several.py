@@ -1,4 +1,4 @@
-"""Several records on one page: scaling, comparisons, and a line for each."""
+"""Presents several records on one page: scaling, comparisons, and a line for each record."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from stoker_analysis.scaling import KNEE_EFFICIENCY, Curve, ScalingPoint, measur
 from stoker_analysis.staging import payback
 from stoker_analysis.words import CAUSES, count, percent, shown, some
 
-_CURVES_A_PLOT = 6
+_CURVES_PER_PLOT = 6
 _MOST_BARS = 40
 _MOST_ROWS = 500
 
@@ -55,7 +55,7 @@ def _scaling_plots(curves: Sequence[Curve]) -> list[Block]:
                     f"{curve.label}: metadata", gpus, [p.darshan_metadata_s or 0 for p in traced]
                 )
             )
-    caption = "Dashed: the smallest run's rate for each GPU, kept up. Whiskers span the repeats."
+    caption = "Dashed: the smallest run's rate per GPU, times the GPUs. Whiskers span the repeats."
     knee = {"knee": 100 * KNEE_EFFICIENCY}
     drawn: list[Block] = [
         plots.lines("Throughput against GPUs", "GPUs", "samples/s", rates, caption=caption),
@@ -63,22 +63,22 @@ def _scaling_plots(curves: Sequence[Curve]) -> list[Block]:
     ]
     if times:
         drawn.append(
-            plots.lines("Time in I/O calls, from Darshan", "GPUs", "seconds a rank", times, log_x=True)
+            plots.lines("Time in I/O calls, from Darshan", "GPUs", "seconds per rank", times, log_x=True)
         )
     return drawn
 
 
 def _scaling(curves: Sequence[Curve]) -> Section:
-    said = Bullets([_curve_text(curve) for curve in curves])
-    batches = [curves[start : start + _CURVES_A_PLOT] for start in range(0, len(curves), _CURVES_A_PLOT)]
+    texts = Bullets([_curve_text(curve) for curve in curves])
+    batches = [curves[start : start + _CURVES_PER_PLOT] for start in range(0, len(curves), _CURVES_PER_PLOT)]
     drawn = [plot for batch in batches[:8] for plot in _scaling_plots(batch)]
-    return Section("Scaling", [said, *drawn] if curves else [], [said] if curves[1:] else [])
+    return Section("Scaling", [texts, *drawn] if curves else [], [texts] if curves[1:] else [])
 
 
 def _side_by_side(points: Sequence[ScalingPoint], comparisons: Sequence[Comparison]) -> Section:
     if not comparisons:
         return Section("Side by side", [])
-    said = Bullets([each.text for each in comparisons[:_MOST_BARS]])
+    texts = Bullets([each.text for each in comparisons[:_MOST_BARS]])
     gpus = comparisons[0].gpus
     drawn = [point for point in points if point.gpus == gpus][:_MOST_BARS]
     plot = plots.ranking(
@@ -89,7 +89,7 @@ def _side_by_side(points: Sequence[ScalingPoint], comparisons: Sequence[Comparis
         [point.spread for point in drawn],
         caption="The mean of the repeats. Whiskers span them.",
     )
-    return Section("Side by side", [said, plot], [said] if comparisons[1:] else [])
+    return Section("Side by side", [texts, plot], [texts] if comparisons[1:] else [])
 
 
 def _results(points: Sequence[ScalingPoint], curves: Sequence[Curve]) -> Section:
@@ -141,14 +141,14 @@ def _epochs(points: Sequence[ScalingPoint]) -> Section:
 
 
 def _staging(records: Sequence[Record]) -> Section:
-    said = {
+    texts = {
         f"{storage_name(record)}, {record.settings.workload}, {count(record.ranks, 'GPU')}": payback_text(
             paid
         )
         for record in records
         if record.settings and measured(record) and (paid := payback(record, records))
     }
-    blocks = [Bullets([f"{name}: {text}" for name, text in said.items()])] if said else []
+    blocks = [Bullets([f"{name}: {text}" for name, text in texts.items()])] if texts else []
     return Section("Staging", blocks, blocks)
 
 
@@ -174,7 +174,7 @@ def several_page(
     unreadable: Sequence[str],
 ) -> Page:
     records = [run.record for run in runs]
-    troubles = [f"{run.folder.name}: {problem}" for run in runs if (problem := headline.trouble(run.record))]
+    failures = [f"{run.folder.name}: {problem}" for run in runs if (problem := headline.trouble(run.record))]
     answers = [each.text for each in comparisons[:1]]
     if curves:
         answers.append(_curve_text(min(curves, key=lambda curve: curve.efficiency[-1])))
@@ -200,9 +200,9 @@ def several_page(
     )
     labels = Counter(label for record in records for label in headline.caveats(record))
     caveats = [label if n == len(runs) else f"{label} in {n} of {len(runs)}" for label, n in labels.items()]
-    caveats += [f"{len(troubles)} of {len(runs)} failed or did not finish"] if troubles else []
+    caveats += [f"{len(failures)} of {len(runs)} failed or did not finish"] if failures else []
     caveats += [f"{count(len(unreadable), 'record')} unreadable"] if unreadable else []
-    left_out = [Bullets([*troubles, *unreadable][:_MOST_ROWS])] if troubles or unreadable else []
+    left_out = [Bullets([*failures, *unreadable][:_MOST_ROWS])] if failures or unreadable else []
     sections = [
         *probed,
         _scaling(curves),

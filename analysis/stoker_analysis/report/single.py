@@ -1,4 +1,4 @@
-"""One record, as a page and as figures."""
+"""Presents one record, as a page and as figures."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +13,7 @@ from stoker_analysis.report.darshan import caveats as darshan_caveats
 from stoker_analysis.report.darshan import darshan_section, share_seen
 from stoker_analysis.report.probes import probe_report
 from stoker_analysis.staging import payback
+from stoker_analysis.words import count
 
 
 def verdict_of(record: Record) -> Verdict:
@@ -46,7 +47,9 @@ def record_page(record: Record, darshan: Summary | None) -> Page:
     elif record.validation:
         figures = validation.validation_figures(record.validation)
         lead = validation.validation_sections(record, record.validation)
-        measured = [Section(f"{each.title} (at the edge)", each.blocks) for each in measured]
+        measured = [
+            Section(f"{each.title}, at {count(record.ranks, 'GPU')}", each.blocks) for each in measured
+        ]
     sections = [
         context.leftovers_section(record),
         *lead,

@@ -1,4 +1,4 @@
-"""The JSON's figures as CSV: a row for each record, or one for bare Darshan logs."""
+"""Renders the JSON's figures as CSV, with a row for each record and one for Darshan logs that belong to no run."""
 
 import csv
 import io
@@ -21,14 +21,14 @@ def _cells(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _text(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Prepares a cell. Text that starts like a formula gets a leading quote, or a spreadsheet would run it."""
     if not isinstance(value, str):
         return str(value).lower() if isinstance(value, bool) else value
     return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
 
 
 def render_csv(figures: Sequence[Mapping[str, Any]]) -> str:
-    """Nested keys are joined by dots. Series, such as the timeline and the ranks, are in the JSON alone."""
+    """Returns CSV, with nested keys joined by dots. Series, such as the timeline and the ranks, are left out."""
     rows = [{_text(name): _text(value) for name, value in _cells(each)} for each in figures]
     text = io.StringIO()
     writer = csv.DictWriter(text, list({name: None for row in rows for name in row}), lineterminator="\n")

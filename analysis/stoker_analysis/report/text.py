@@ -1,4 +1,4 @@
-"""A page as one screen of a terminal."""
+"""Renders a page as one screen of a terminal."""
 
 import textwrap
 from itertools import chain
@@ -34,7 +34,7 @@ def _table(table: Table) -> list[str]:
 
 
 def _items(block: Block) -> list[list[str]]:
-    """The lines, in groups that are shown whole or not at all."""
+    """Returns a block's lines, in groups that are shown whole or not at all."""
     match block:
         case Text(text) | Code(text):
             return [_wrap(text)]
@@ -49,7 +49,7 @@ def _items(block: Block) -> list[list[str]]:
 
 
 def render_text(page: Page, height: int | None = HEIGHT) -> str:
-    """Until the page fits `height` lines, the longest sections give way, tables before words."""
+    """Renders a page. The longest sections are shortened, tables first, until it fits in `height` lines."""
     top = [*_wrap(page.headline, "", ""), "", *_wrap(page.title, "", "  ")]
     top += _wrap(" | ".join(f"{name} {value}" for name, value in page.figures.items()), "", "  ")
     whole = [(each, [item for block in each.screen for item in _items(block)]) for each in page.sections]

@@ -1,4 +1,4 @@
-"""The trend page of `stoker check`."""
+"""Builds the trend page of `stoker check`."""
 
 from stoker.units import format_number
 from stoker_analysis.history.check import Outcome, SeriesFinding
@@ -14,8 +14,8 @@ def _plot(finding: SeriesFinding, outcome: Outcome) -> Plot:
     runs, judgement = finding.series.runs, finding.judgement
     days = [(run.started - outcome.now).total_seconds() / 86400 for run in runs]
     series = [plots.PlotSeries("", days, [run.samples_per_s for run in runs])]
-    if troubles := finding.series.troubles:
-        when = [(run.started - outcome.now).total_seconds() / 86400 for run in troubles]
+    if failures := finding.series.failures:
+        when = [(run.started - outcome.now).total_seconds() / 86400 for run in failures]
         series.append(plots.PlotSeries("failed or unfinished", when, [0] * len(when), joined=False))
     levels = {}
     if judgement.baseline and judgement.allowed:

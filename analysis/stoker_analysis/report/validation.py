@@ -1,4 +1,4 @@
-"""The sections of an acceptance test, written to be sent to a vendor."""
+"""Builds the sections of an acceptance test, written to be sent to a vendor."""
 
 from stoker.record import Record, Validation
 from stoker.units import format_number, format_rate, format_seconds
@@ -70,7 +70,7 @@ def validation_sections(record: Record, validation: Validation) -> list[Section]
     )
     return [
         Section("What was asked", asked),
-        Section("Objections", objections, objections),
+        Section("Why it did not pass", objections, objections),
         *verdict_sections(validation.verdict),
         _trials(record, validation),
         Section("MLPerf Storage's run rules", [*notice, rules] if notice else [], notice),

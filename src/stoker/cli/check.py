@@ -31,29 +31,42 @@ def _age(text: str | None) -> float | None:
 def check(
     results: Annotated[Path, typer.Argument(metavar="RESULTS", help="The folder that holds the runs.")],
     threshold: Annotated[
-        str, typer.Option(metavar="SHARE", help="The least drop that alarms: 10% or 0.1.")
+        str, typer.Option(metavar="SHARE", help="Smallest drop that raises an alarm, such as 10% or 0.1.")
     ] = "10%",
     max_age: Annotated[
         str | None,
         typer.Option(
             metavar="TIME",
-            help="A series with no run for this long is missing; 0 for never. Default: its own rhythm.",
+            help="Report a series as missing after this long with no run; 0 turns that off. "
+            "Default: the series' usual interval.",
         ),
     ] = None,
-    accept: Annotated[bool, typer.Option("--accept", help="Take the alarms as the new baseline.")] = False,
+    accept: Annotated[
+        bool, typer.Option("--accept", help="Accept the current alarms as the new baseline.")
+    ] = False,
     series: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Accept only this ID, or names that hold this text.")
+        str | None,
+        typer.Option(
+            metavar="TEXT", help="Accept only the series with this ID, or with this text in its name."
+        ),
     ] = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the trend page.")] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write an HTML page of the trends.")
+    ] = None,
     prometheus: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a Prometheus text file.")
     ] = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
     on_regression: Annotated[
         str | None,
-        typer.Option(metavar="COMMAND", help="Run this on an alarm, with the alarms on its standard input."),
+        typer.Option(
+            metavar="COMMAND", help="Command to run on an alarm, with the alarms on its standard input."
+        ),
     ] = None,
-    site: Annotated[str | None, typer.Option(metavar="NAME", help="For its on_regression command.")] = None,
+    site: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Site config whose on_regression command is the default."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every series as JSON.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print nothing unless there is an alarm.")] = False,
 ) -> None:

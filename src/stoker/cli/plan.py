@@ -15,26 +15,32 @@ def plan(
     context: typer.Context,
     paths: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[PATH]...", help="Runs, validations and `probe files` records."),
+        typer.Argument(metavar="[PATH]...", help="Records of runs, validations and `probe files`."),
     ] = None,
-    gpus: Annotated[Text, flag("N", "GPUs to plan for. Default: the largest run's, or one node's.")] = None,
-    gpu_rate: Annotated[Text, flag("N", "Samples/s of one GPU.")] = None,
-    sample_size: Annotated[Text, flag("SIZE", "Such as 100kB.")] = None,
-    workload: Annotated[Text, flag("NAME", "Gives the sample size, or picks among the records.")] = None,
-    gpu: Annotated[Text, flag("MODEL", "Takes --gpu-rate from the workload's step times.")] = None,
-    bandwidth: Annotated[Text, flag("RATE", "The storage's, such as 2.5GB/s.")] = None,
-    iops: Annotated[Text, flag("N", "The storage's reads a second.")] = None,
-    read_size: Annotated[Text, flag("SIZE", "Of one read. Default: 256KiB.")] = None,
-    burst_credits: Annotated[Text, flag("SIZE", "A full bucket of burst credits.")] = None,
-    burst_accrual: Annotated[Text, flag("RATE", "How fast the credits come back.")] = None,
-    duration: Annotated[Text, flag("TIME", "How long the job reads. Default: for ever.")] = None,
-    idle: Annotated[Text, flag("TIME", "The rest before it reads for as long again.")] = None,
-    busy: Annotated[Text, flag("SHARE", "GPU busy that counts as fed. Default: 0.9.")] = None,
-    target: Annotated[Text, flag("N", "Samples/s to reach. Default: fed GPUs.")] = None,
-    site: Annotated[Text, flag("NAME", "For prices and stated limits. Default: $STOKER_SITE.")] = None,
-    storage: Annotated[Text, flag("NAME", "Only this storage.")] = None,
+    gpus: Annotated[
+        Text, flag("N", "Number of GPUs to plan for. Default: as in the largest run, or one node.")
+    ] = None,
+    gpu_rate: Annotated[Text, flag("N", "Samples/s that one GPU consumes.")] = None,
+    sample_size: Annotated[Text, flag("SIZE", "Size of one sample, such as 100kB.")] = None,
+    workload: Annotated[
+        Text, flag("NAME", "Workload that sets the sample size, or selects among the records.")
+    ] = None,
+    gpu: Annotated[Text, flag("MODEL", "GPU model whose step time in the workload sets --gpu-rate.")] = None,
+    bandwidth: Annotated[Text, flag("RATE", "Bandwidth of the storage, such as 2.5GB/s.")] = None,
+    iops: Annotated[Text, flag("N", "Reads per second that the storage can serve.")] = None,
+    read_size: Annotated[Text, flag("SIZE", "Size of one read. Default: 256KiB.")] = None,
+    burst_credits: Annotated[Text, flag("SIZE", "Burst credits in a full bucket, such as 1TiB.")] = None,
+    burst_accrual: Annotated[Text, flag("RATE", "Rate at which burst credits are earned.")] = None,
+    duration: Annotated[Text, flag("TIME", "How long the job reads. Default: without end.")] = None,
+    idle: Annotated[Text, flag("TIME", "Idle time between periods of reading.")] = None,
+    busy: Annotated[Text, flag("SHARE", "Share of the time that a fed GPU is busy. Default: 0.9.")] = None,
+    target: Annotated[Text, flag("N", "Samples/s to reach. Default: enough to feed the GPUs.")] = None,
+    site: Annotated[
+        Text, flag("NAME", "Site config with the prices and stated limits. Default: $STOKER_SITE.")
+    ] = None,
+    storage: Annotated[Text, flag("NAME", "Plan only for this storage.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in bytes and seconds.")] = False,
-    html: Annotated[Path | None, flag("FILE", "Also write a page here.")] = None,
+    html: Annotated[Path | None, flag("FILE", "Also write an HTML report to this file.")] = None,
 ) -> None:
     """Predict capacity and cost, from records or from a spec sheet."""
     from stoker.errors import SetupError

@@ -15,12 +15,12 @@ def report(
         list[Path], typer.Argument(metavar="PATH...", help="Runs, sweeps, Darshan logs, or folders of them.")
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in bytes and seconds.")] = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each run.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with a row for each run.")] = False,
     html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write the whole report here.")
+        Path | None, typer.Option(metavar="FILE", help="Also write the full HTML report to this file.")
     ] = None,
 ) -> None:
-    """Show one run, several runs, a sweep, or bare Darshan logs."""
+    """Show one run, several runs, a sweep, or the Darshan logs of any job."""
     from stoker_analysis.report import gather
     from stoker_analysis.report.table import render_csv
     from stoker_analysis.report.text import render_text

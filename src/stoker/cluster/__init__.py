@@ -1,1 +1,1 @@
-"""The allocation, its nodes, and how things are started on them."""
+"""Describes the allocation and its nodes, and starts processes on them."""

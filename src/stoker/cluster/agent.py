@@ -1,4 +1,4 @@
-"""Stoker's one process on each node. It stays for the whole job, and undoes what it holds when that ends.
+"""Runs Stoker's one process on each node. It stays for the whole job, and then undoes what it holds.
 
 After scancel no new step can start, so clean-up must already be on the node. A mount's daemon also needs a step
 that stays open. Requests arrive as JSON lines on standard input, which srun copies to every node.
@@ -31,7 +31,7 @@ _held: dict[int, ExitStack] = {}
 
 
 def index() -> int:
-    """This node's place in the allocation."""
+    """Returns this node's index in the allocation."""
     return int(os.environ.get("SLURM_NODEID", 0))
 
 
@@ -47,7 +47,7 @@ def _send(**message: Any) -> None:
 
 
 def progress(amount: float) -> None:
-    """For long calls: tells the driver how far this node is, and ends the call if the job is over."""
+    """Tells the driver how far a long call has got on this node, and ends the call if the job is over."""
     signals.raise_if_cancelled()
     _send(progress=amount)
 
@@ -88,14 +88,14 @@ def _listen(requests: "queue.SimpleQueue[dict[str, Any] | None]") -> None:
     requests.put(None)
 
 
-def _beat() -> None:
+def _send_heartbeats() -> None:
     """Shows the driver that this node is alive."""
     while True:
         _send()
         time.sleep(HEARTBEAT_S)
 
 
-def _wind_down(worker: threading.Thread) -> None:
+def _end_current_call(worker: threading.Thread) -> None:
     """Ends the call in progress, so that it cannot write to what is about to be removed."""
     if worker.is_alive():
         with signals.as_if_cancelled():
@@ -108,7 +108,7 @@ def main(clean_up_limit_s: float) -> None:
     worker, releasing = threading.Thread(), False
     with signals.caught():
         threading.Thread(target=_listen, args=[requests], daemon=True).start()
-        threading.Thread(target=_beat, daemon=True).start()
+        threading.Thread(target=_send_heartbeats, daemon=True).start()
         while not signals.received():
             try:
                 request = requests.get(timeout=signals.POLL_S)
@@ -116,8 +116,8 @@ def main(clean_up_limit_s: float) -> None:
                 continue
             if request is None:
                 break
-            _wind_down(worker)
-            # In a thread, because a call on a dead mount may never return.
+            _end_current_call(worker)
+            # The call runs in a thread, because a call on a dead mount may never return.
             worker = threading.Thread(
                 target=_reply, args=[request["id"], partial(_handle, request)], daemon=True
             )
@@ -127,7 +127,7 @@ def main(clean_up_limit_s: float) -> None:
         _send(stopping=next((number.name for number in signals.received()), "its input was closed"))
         if releasing:
             worker.join()  # each of its steps has a limit
-        _wind_down(worker)
+        _end_current_call(worker)
         for request_id in sorted(_held, reverse=True):
             _reply(None, partial(_release, request_id))
         _send(stopped=True)

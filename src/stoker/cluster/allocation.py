@@ -1,4 +1,4 @@
-"""What Slurm granted, or this machine alone."""
+"""Describes what Slurm granted, or this machine alone outside Slurm."""
 
 import itertools
 import os
@@ -22,20 +22,20 @@ class Allocation:
     hosts: list[str]
     cpus: list[int]  # on each host
     tasks: list[int]  # on each host
-    other_components: int = 0  # of a heterogeneous job; the hosts are those of its first
+    other_components: int = 0  # in a heterogeneous job; `hosts` are those of the first component
 
     @property
     def ranks(self) -> int:
         return sum(self.tasks)
 
     def with_ranks(self, ranks: int) -> "Allocation":
-        """The same nodes, with this many ranks spread evenly over them."""
+        """Returns the same nodes, with this many ranks spread evenly over them."""
         each, extra = divmod(ranks, len(self.hosts))
         return replace(self, tasks=[each + (index < extra) for index in range(len(self.hosts))])
 
 
 def expand_counts(text: str) -> list[int]:
-    """Slurm's '8(x2),3' is [8, 8, 3]."""
+    """Expands Slurm's notation for counts: '8(x2),3' becomes [8, 8, 3]."""
     parts = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
     return [int(count) for count, times in parts for _ in range(int(times or 1))]
 
@@ -45,7 +45,7 @@ def compress_counts(counts: Sequence[int]) -> str:
 
 
 def expand_ranges(text: str) -> list[int]:
-    """'0-2,8' is [0, 1, 2, 8]."""
+    """Expands a list of ranges: '0-2,8' becomes [0, 1, 2, 8]."""
     ranges = re.findall(r"(\d+)(?:-(\d+))?", text)
     return [number for first, last in ranges for number in range(int(first), int(last or first) + 1)]
 

@@ -1,4 +1,4 @@
-"""Caps on the ranks' memory and read rate. A cap that cannot be enforced is refused."""
+"""Caps the ranks' memory and read rate. A cap that cannot be enforced is refused."""
 
 import os
 import time
@@ -25,7 +25,7 @@ class Caps:
 
 
 def own_cgroup(controller: str) -> tuple[Path, bool]:
-    """This process's cgroup folder for a controller, by its version 1 name, and whether it is of version 2."""
+    """Returns this process's cgroup folder, and whether it is of version 2. `controller` is a version 1 name."""
     groups = [line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines()]
     mounts = host.mounts()
     for kind, wanted in (("cgroup", controller), ("cgroup2", "")):
@@ -37,7 +37,7 @@ def own_cgroup(controller: str) -> tuple[Path, bool]:
 
 
 def whole_disk(path: str) -> str:
-    """MAJOR:MINOR of the disk under a path. Partitions cannot be capped."""
+    """Returns MAJOR:MINOR of the whole disk under a path, because a partition cannot be capped."""
     device = os.stat(path).st_dev if os.path.isdir(path) else 0
     folder = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}").resolve()
     if not folder.exists():
@@ -46,7 +46,7 @@ def whole_disk(path: str) -> str:
 
 
 def limit_files(memory_bytes: int | None, read_cap: str | None, version_2: bool) -> dict[str, str]:
-    """`read_cap` is 'MAJOR:MINOR BYTES'."""
+    """Returns the cgroup files to write, and their values. `read_cap` is 'MAJOR:MINOR BYTES'."""
     files = {}
     if memory_bytes:
         files["memory.max" if version_2 else "memory.limit_in_bytes"] = str(memory_bytes)
@@ -66,7 +66,7 @@ def _remove(group: Path) -> None:
 
 
 def _require_controller(parent: Path, name: str) -> None:
-    """In version 2 a group has only the controllers that its parent hands down."""
+    """Checks that the parent enables a controller. In version 2, a group has only those that its parent enables."""
     if name not in (parent / "cgroup.subtree_control").read_text().split():
         remedy = (
             f"Turn it on: echo +{name} >{parent}/cgroup.subtree_control, and likewise in each group above"
@@ -112,7 +112,7 @@ def _cgroups(
 
 @contextmanager
 def capped(nodes: Nodes, site: Site, settings: Settings, data_path: str) -> Iterator[Caps]:
-    """Both caps are for each node. Slurm enforces the one on memory where it starts the ranks."""
+    """Applies both caps to each node. Slurm enforces the one on memory where it starts the ranks."""
     memory_bytes, bytes_per_s = settings.memory_cap_bytes, settings.read_cap_bytes_per_s
     options = (
         [f"--mem={memory_bytes >> 20}M"] if memory_bytes and through_srun(site, nodes.allocation) else []
@@ -135,7 +135,7 @@ def check(nodes: Nodes, site: Site, settings: Settings, data_path: str) -> None:
 
 
 def require_memory_cap(cap_bytes: int | None) -> None:
-    """Called in a rank: Slurm accepts --mem whether or not it is set up to enforce it."""
+    """Checks from inside a rank that the cap is in force, since Slurm accepts --mem even if it cannot enforce it."""
     if not cap_bytes:
         return
     own, version_2 = own_cgroup("memory")

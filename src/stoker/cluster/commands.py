@@ -1,4 +1,4 @@
-"""Running a command with a time limit."""
+"""Runs a command with a time limit."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ def require(program: str, remedy: str) -> None:
 
 @contextlib.contextmanager
 def nameless_files(contents: Iterable[Iterable[str]]) -> Iterator[list[str]]:
-    """Gives a path for each list of lines, for commands on this node. Not even SIGKILL leaves a file behind."""
+    """Yields a path for each list of lines, for commands on this node. Not even SIGKILL leaves a file behind."""
     with contextlib.ExitStack() as stack:
         paths = []
         for lines in contents:
@@ -33,7 +33,7 @@ def nameless_files(contents: Iterable[Iterable[str]]) -> Iterator[list[str]]:
 
 
 def stop(process: "subprocess.Popen[bytes]", grace_s: float = 3) -> None:
-    """Ends a child that leads its own session. Gives up on one that is stuck in the kernel."""
+    """Ends a child that leads its own session. It gives up on one that is stuck in the kernel."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         if process.poll() is not None:
             return
@@ -45,7 +45,7 @@ def stop(process: "subprocess.Popen[bytes]", grace_s: float = 3) -> None:
 
 def run(argv: Sequence[str], timeout_s: float = 60, env: Mapping[str, str] | None = None) -> str:
     """Returns standard output, or raises a StokerError that quotes the command's last lines."""
-    # Files and not pipes: a daemon that the command leaves behind would hold a pipe open for ever.
+    # These are files, because a daemon that the command leaves behind would hold a pipe open for ever.
     with (
         tempfile.TemporaryFile("w+", errors="replace") as output,
         tempfile.TemporaryFile("w+", errors="replace") as errors,

@@ -1,4 +1,4 @@
-"""Darshan's runtime: finding it, and sizing it to the dataset."""
+"""Finds Darshan's runtime library, and sizes its memory to the dataset."""
 
 import os
 import re
@@ -43,7 +43,7 @@ def mismatch(library: str, site: Site) -> str | None:
 
 
 def config(data_path: str, files_per_rank: int, dxt: bool) -> str:
-    """Only the dataset is traced, since Python's imports would use up the records."""
+    """Returns Darshan's config file. Only the dataset is traced, since Python's imports would use up the records."""
     records = min(files_per_rank, MAX_FILES_PER_RANK) + 1024
     modules = "POSIX,STDIO,LUSTRE" + (",DXT_POSIX" if dxt else "")
     # Darshan splits the line at spaces and commas, and knows no quoting.
@@ -82,7 +82,7 @@ def _keep_live_logs(live_folder: str, log_folder: Path) -> None:
 
 @contextmanager
 def live_logs(live_folder: str, log_folder: Path) -> Iterator[None]:
-    """A node-local folder for the logs of running ranks. What killed ranks leave there is kept with the run."""
+    """Makes a node-local folder for the logs of running ranks. What killed ranks leave there is kept with the run."""
     os.makedirs(live_folder, 0o700, exist_ok=True)  # nodes may share their temporary folder
     undo = cleanup.Call.of(_keep_live_logs, live_folder, log_folder)
     with cleanup.owned(live_folder, ["rm", "-r", live_folder], undo):

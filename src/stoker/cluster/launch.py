@@ -1,4 +1,4 @@
-"""The command and the variables that start MPI ranks."""
+"""Builds the command and the environment that start MPI ranks."""
 
 import os
 import re
@@ -27,9 +27,7 @@ _DEFAULTS = {
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
     "OPENBLAS_NUM_THREADS": "1",
-    "CUDA_CACHE_MAXSIZE": str(
-        4 << 30
-    ),  # the default is too small to keep TensorFlow's kernels, once compiled
+    "CUDA_CACHE_MAXSIZE": str(4 << 30),  # the default is too small for TensorFlow's compiled kernels
 }
 # Networks of containers and virtual machines, which reach no other node.
 _NODE_LOCAL_INTERFACE = re.compile(
@@ -46,11 +44,14 @@ class Launch:
     rank_environment: Mapping[str, str] = field(default_factory=dict)  # for the ranks alone; never secret
     wrapper: Sequence[str] = ()  # runs each rank
     srun_options: Sequence[str] = ()
-    folders: Sequence[str] = ()  # that a container must see
+    folders: Sequence[str] = ()  # the folders that a container must see
     gpus: bool = False
 
     def command(self, host_file: str = "HOST_FILE") -> list[str]:
-        """`host_file` must hold `host_lines`. The hosts of a large job would not fit in one argument."""
+        """Returns the command.
+
+        `host_file` must hold `host_lines`, since a large job's hosts would not fit in an argument.
+        """
         settings = [f"{name}={value}" for name, value in self.rank_environment.items()]
         python, container = sys.executable, []
         if image := self.site.container:
@@ -84,16 +85,19 @@ class Launch:
         return {**_DEFAULTS, **mpi, **step_environment()}
 
     @property
-    def _cpus_a_rank(self) -> int:
+    def _cpus_per_rank(self) -> int:
         counts = zip(self.allocation.cpus, self.allocation.tasks, strict=True)
         return min(cpus // tasks for cpus, tasks in counts if tasks)
 
     @property
     def _bind(self) -> str:
-        return self.site.launcher.bind if self.allocation.job_id and self._cpus_a_rank else "none"
+        return self.site.launcher.bind if self.allocation.job_id and self._cpus_per_rank else "none"
 
     def _mpirun(self, host_file: str) -> list[str]:
-        """The ranks bind themselves, since mpirun's own binding fails wherever it and Slurm count CPUs apart."""
+        """Returns mpirun's part.
+
+        The ranks bind themselves, since its binding fails where it and Slurm count CPUs differently.
+        """
         mpirun = ["mpirun", "-n", str(self.allocation.ranks), "--oversubscribe", "--bind-to", "none"]
         if not self.allocation.job_id:
             return mpirun
@@ -107,10 +111,7 @@ class Launch:
     def _srun(self, host_file: str) -> list[str]:
         allocation, launcher = self.allocation, self.site.launcher
         if len(set(allocation.tasks)) == 1:
-            srun = [
-                "srun",
-                "--distribution=block:block",
-            ]  # by default it deals tasks over the sockets in turn
+            srun = ["srun", "--distribution=block:block"]  # the default alternates between sockets
             layout = [f"--nodes={len(allocation.hosts)}", f"--ntasks-per-node={allocation.tasks[0]}"]
         else:
             srun, layout = ["env", f"SLURM_HOSTFILE={host_file}", "srun", "--distribution=arbitrary"], []
@@ -122,7 +123,7 @@ class Launch:
             f"--mpi={launcher.mpi}",
             f"--ntasks={allocation.ranks}",
             *layout,
-            f"--cpus-per-task={self._cpus_a_rank}" if self._cpus_a_rank else "--overcommit",
+            f"--cpus-per-task={self._cpus_per_rank}" if self._cpus_per_rank else "--overcommit",
             f"--cpu-bind={self._bind}",
             *self.srun_options,
             *launcher.options,
@@ -130,7 +131,10 @@ class Launch:
 
 
 def _without_node_local_interfaces() -> dict[str, str]:
-    """Open MPI's TCP tries every interface, and hangs on one such as docker0. A site's own choice stands."""
+    """Returns variables that keep Open MPI off interfaces such as docker0, on which its TCP hangs.
+
+    A site's own choice of interfaces is left as it is.
+    """
     local = [name for _, name in socket.if_nameindex() if _NODE_LOCAL_INTERFACE.match(name)]
     variables = {}
     for layer in ("btl", "oob") if local else ():

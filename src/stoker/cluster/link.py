@@ -1,4 +1,4 @@
-"""The driver's line to the agents: their pipes, which of them are alive, and what each has yet to undo."""
+"""Connects the driver to the agents, and tracks which of them are alive and what each has yet to undo."""
 
 import itertools
 import json
@@ -33,11 +33,11 @@ class NodeLost(StokerError):
 
 @dataclass
 class Holding:
-    """Something that a node has made, and has not undone."""
+    """This is something that a node has made, and has not undone."""
 
     node: int
     thing: Owned
-    number: int  # in the sequence of the requests, which tells the hold that it belongs to
+    number: int  # its place among the requests, which shows the hold that it belongs to
     reason: str | None = None  # why undoing it failed
 
 
@@ -116,7 +116,7 @@ class Link:
             self._replies.put((node, message))
 
     def settle(self, holding: Holding, reason: str | None) -> None:
-        """Notes that a thing was undone, or else why it was not."""
+        """Notes that a resource was undone, or else why it was not."""
         holding.reason = reason
         if reason is None:
             with suppress(ValueError):  # an agent that was taken for lost may have undone it too
@@ -128,7 +128,10 @@ class Link:
             self.lost.add(node)
 
     def _watch(self) -> None:
-        """Counts its own seconds and not the clock's, so that a job that was suspended loses no node."""
+        """Marks silent nodes as lost.
+
+        It counts its own ticks and not the clock, so that a suspended job loses no node.
+        """
         limit_s, since_loss_s = self.timeouts.silent_node, 0
         while not self._closed.wait(1):
             for node in list(self._silent_s):

@@ -1,4 +1,4 @@
-"""The MPI library that the ranks will load."""
+"""Identifies the MPI library that the ranks will load."""
 
 import sys
 
@@ -9,7 +9,7 @@ _ASK = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; pri
 
 
 def library_version() -> str:
-    """Asks a child process, so that this one never loads MPI."""
+    """Returns the library's name and version. It asks a child process, so that this one never loads MPI."""
     try:
         printed = commands.run([sys.executable, "-P", "-c", _ASK])
     except Cancelled:

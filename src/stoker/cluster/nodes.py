@@ -29,17 +29,18 @@ RELEASE_S = 600  # only for a held function that does not use cleanup.owned, who
 
 @dataclass(frozen=True)
 class Nodes:
-    """Functions must be at module level, with annotations that pydantic can carry as JSON.
+    """This calls functions and runs commands on some of the allocation's nodes.
 
-    Results come by host name. In a dry run commands are printed, nothing is called, and results are empty.
+    Functions must be at module level, with annotations that pydantic can carry as JSON. Results are keyed by host
+    name. In a dry run commands are printed, nothing is called, and results are empty.
     """
 
     allocation: Allocation
     tag: str  # names whatever this job makes: stoker-JOBID-RANDOM
     link: Link | None = field(repr=False)
     chosen: Sequence[int]
-    timeout_s: float = 120  # of silence: each agent.progress() starts it again
-    on_progress: Callable[[float], None] | None = None  # given the sum over the nodes
+    timeout_s: float = 120  # the longest silence; each agent.progress() starts it again
+    on_progress: Callable[[float], None] | None = None  # is called with the sum over the nodes
     # Each is given the error that ends the job, before anything is taken down.
     on_failure: list[Callable[[BaseException], None]] = field(default_factory=list)
     _failures: list[BaseException] = field(default_factory=list)
@@ -91,12 +92,12 @@ class Nodes:
         return self.within(self.timeout_s + 10).call(_run, list(argv), self.timeout_s)
 
     def run_here(self, argv: Sequence[str]) -> str:
-        """Runs a command beside the driver, which still works after scancel."""
+        """Runs a command on the driver's own node, which still works after scancel."""
         self.first.show(argv)
         return "" if self.dry_run else commands.run(argv, self.timeout_s)
 
     def show(self, argv: Sequence[str]) -> None:
-        """In a dry run, prints a command that a called or held function would run."""
+        """Prints, in a dry run, a command that a called or held function would run."""
         if self.dry_run:
             print(shlex.join(argv) + ("  # on each node" if len(self.chosen) > 1 else ""))
 
@@ -157,7 +158,7 @@ def _run(argv: list[str], timeout_s: float) -> str:
 
 @contextmanager
 def undoing(undo: Callable[[], object]) -> Iterator[None]:
-    """Calls `undo` however the block ends. If both fail, the block's error stands and the other is added."""
+    """Calls `undo` however the block ends. If both fail, the block's error is raised with a note of the other."""
     try:
         yield
     except BaseException as first:
@@ -176,7 +177,10 @@ def undoing(undo: Callable[[], object]) -> Iterator[None]:
 def connect(
     allocation: Allocation, dry_run: bool = False, timeouts: Timeouts | None = None
 ) -> Iterator[Nodes]:
-    """Inside, the loss of a node makes every wait raise an error that names it."""
+    """Starts an agent on each node.
+
+    Inside the block, the loss of a node makes every wait raise an error that names it.
+    """
     timeouts = timeouts or Timeouts()
     tag = f"stoker-{allocation.job_id or 0}-{secrets.token_hex(4)}"
     nodes = Nodes(allocation, tag, None, range(len(allocation.hosts)))
@@ -187,7 +191,7 @@ def connect(
     with signals.abortable() as abort, closing(Link(allocation, timeouts)) as link:
 
         def name_the_loss(error: BaseException) -> None:
-            """An agent that ends takes its node's storage down, and a rank may report that first."""
+            """Names the lost node in an error. Its storage goes down with it, and a rank may report that first."""
             if (
                 link.endings
                 and isinstance(error, StokerError)

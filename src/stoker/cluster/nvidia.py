@@ -1,4 +1,4 @@
-"""The GPUs of the node that this runs on."""
+"""Counts the GPUs of the node that this runs on."""
 
 import os
 import re
@@ -13,7 +13,7 @@ def count_gpus() -> int:
         listed = commands.run(["nvidia-smi", "-L"]) if shutil.which("nvidia-smi") else ""
     except Cancelled:
         raise
-    except StokerError:  # as it does with no driver or no device
+    except StokerError:  # nvidia-smi fails with no driver or no device
         listed = ""
     found, visible = len(re.findall(r"^GPU \d", listed, re.MULTILINE)), os.environ.get("CUDA_VISIBLE_DEVICES")
     return found if visible is None else min(found, len(re.findall(r"[^,]+", visible)))

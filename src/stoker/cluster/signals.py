@@ -1,4 +1,4 @@
-"""Signals set a flag that every wait looks at, so that none can cut a clean-up short."""
+"""Turns signals into a flag that every wait checks, so that no signal can interrupt a clean-up."""
 
 import signal
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ def _note(number: int, _frame: object) -> None:
 
 @contextmanager
 def caught() -> Iterator[None]:
-    """Blocks may be nested. The signals are forgotten when the outermost ends."""
+    """Catches signals inside the block. Blocks may be nested, and the signals are forgotten when the outermost ends."""
     wanted = [number for number in REASONS if (number, signal.getsignal(number)) != _NOHUP]
     before = {number: signal.signal(number, _note) for number in wanted}
     try:
@@ -40,7 +40,7 @@ def caught() -> Iterator[None]:
 
 @contextmanager
 def abortable() -> Iterator[Callable[[StokerError], None]]:
-    """Gives a function with which another thread can make every wait in the block raise an error."""
+    """Yields a function with which another thread can make every wait in the block raise an error."""
     errors: list[StokerError] = []
     _aborts.append(errors)
     try:
@@ -51,7 +51,7 @@ def abortable() -> Iterator[Callable[[StokerError], None]]:
 
 @contextmanager
 def shielded() -> Iterator[None]:
-    """For clean-ups: waits inside run to their own time limits."""
+    """Protects a clean-up from signals: the waits inside the block run to their own time limits."""
     _shields.append(None)
     try:
         yield
@@ -74,7 +74,7 @@ def received() -> list[signal.Signals]:
 
 
 def must_hurry() -> bool:
-    """Whether a signal asks for the end now. Slurm's early signal leaves minutes."""
+    """Tells whether a signal asks the job to end now. Slurm's early signal leaves minutes, and does not."""
     return any(number != signal.SIGUSR1 for number in _received)
 
 

@@ -1,4 +1,4 @@
-"""What a login node can learn from Slurm without spending an allocation."""
+"""Asks Slurm what a login node can learn without an allocation."""
 
 import re
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ TIMEOUT_S = 30
 
 @dataclass(frozen=True)
 class NodeGroup:
-    """A line of sinfo: nodes of one partition that are alike."""
+    """This is one line of sinfo, which describes the nodes of one partition that are alike."""
 
     partition: str
     default: bool
     nodes: int
-    gpus: int  # on each
+    gpus: int  # on each node
     gpu_type: str
     features: list[str]
 
@@ -41,7 +41,7 @@ def parse_sinfo(text: str) -> list[NodeGroup]:
 
 
 def node_groups() -> list[NodeGroup]:
-    """None where there is no cluster: a laptop may have Slurm's commands alone."""
+    """Returns the cluster's node groups. The list is empty on a laptop that has only Slurm's commands."""
     try:
         return parse_sinfo(commands.run(["sinfo", "--noheader", "--format=%P|%D|%G|%f"], TIMEOUT_S))
     except StokerError:
@@ -55,7 +55,10 @@ def mpi_plugins() -> list[str]:
 
 
 def asked_for_gpus(job_id: str) -> bool:
-    """An exclusive job is given its nodes' GPUs, and Slurm's variables for them, even with --gres=none."""
+    """Tells whether a job requested GPUs.
+
+    An exclusive job gets its nodes' GPUs and their variables even with --gres=none.
+    """
     try:
         shown = commands.run(["scontrol", "show", "job", job_id], TIMEOUT_S)
     except StokerError:

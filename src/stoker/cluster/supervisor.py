@@ -1,4 +1,4 @@
-"""Runs MPI ranks, and watches them to their end."""
+"""Runs MPI ranks, and watches them until they end."""
 
 import ctypes
 import json
@@ -45,10 +45,10 @@ _SILENCE: dict[Phase, str] = {
 class Supervisor:
     launch: Launch
     log: Path
-    silence_s: float  # for which working ranks may say nothing
+    silence_s: float  # how long working ranks may stay silent
     stop_file: Path | None = None  # made on Slurm's early signal, so that the ranks end with whole results
     errands: Mapping[Errand, Callable[[], None]] = field(default_factory=dict)
-    result: str | None = None  # the last that rank 0 sent here, because it could not write it to a file
+    result: str | None = None  # the last result that rank 0 sent, because it could not write it to a file
     _pieces: list[str] = field(default_factory=list)
     _phase: Phase = "launching"
     _done: bool = False
@@ -123,7 +123,7 @@ class Supervisor:
         if message.get("say"):
             say(message["say"])
         if "errand" in message and process.stdin:
-            with signals.shielded():  # or the early signal would lose the results
+            with signals.shielded():  # otherwise the early signal would lose the results
                 self.errands[message["errand"]]()
             with suppress(BrokenPipeError):  # the ranks' exit status reports it
                 os.write(process.stdin.fileno(), b"\n")
@@ -149,7 +149,10 @@ def _forward(output: Iterable[bytes], log: Path, lines: "queue.SimpleQueue[str |
 
 
 def _cause(output: Sequence[str]) -> list[str]:
-    """A launcher buries the reason under its own farewell, which mpirun puts between rules."""
+    """Picks the lines that say why a launch failed.
+
+    A launcher adds its own text, which mpirun puts between dashed lines.
+    """
     text = "\n".join(output)
     if "MPI_Init" in text:
         return [f"MPI did not start. {LAUNCHER_REMEDY}"]

@@ -1,4 +1,4 @@
-"""The kinds of storage. A new one is one file, and one line in KINDS."""
+"""Registers the kinds of storage. A new kind is one file, and one line in KINDS."""
 
 from stoker.data.source import Place, place_of
 from stoker.errors import SetupError
@@ -49,7 +49,7 @@ def configured_facts(site: Site) -> list[StorageFacts]:
 
 
 def load_checked_site(name: str | None) -> Site:
-    """Like `load_site`, with each storage's own keys checked too."""
+    """Loads a site as `load_site` does, and checks each storage's own keys too."""
     site = load_site(name)
     storages(site, str(site_file(name)))
     return site
@@ -64,6 +64,6 @@ def storage_named(site: Site, name: str) -> Storage:
 
 
 def find_data(site: Site, name: str) -> Place:
-    """From a name in the site's datasets, a path or a URL."""
+    """Returns where a dataset is, given its name in the site config, its path or its URL."""
     data = place_of(expand(site.datasets[name]) if name in site.datasets else name)
     return next(filter(None, (storage.origin(data) for storage in storages(site).values())), data)

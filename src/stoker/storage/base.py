@@ -1,4 +1,4 @@
-"""The one lifecycle of all kinds of storage: check, up, evict, describe, down."""
+"""Defines the lifecycle that all kinds of storage share: check, up, evict, describe, down."""
 
 import os
 from collections.abc import Iterator
@@ -17,13 +17,13 @@ from stoker.storage import urls
 
 
 class Storage(StorageSpec):
-    """A kind's fields are its keys in a site config. It must define `up`, and may refine the rest."""
+    """A kind's fields are its keys in a site config. It must define `up`, and may override the rest."""
 
     verify: Verify = "checksum"  # how staged files are read back
 
     @property
     def layout(self) -> Layout:
-        """'spread' where all nodes see the same files."""
+        """Returns how staged files are placed. It is 'spread' where all nodes see the same files."""
         return "spread"
 
     @property
@@ -33,30 +33,30 @@ class Storage(StorageSpec):
 
     @property
     def has_servers(self) -> bool:
-        """Whether it is known to be read through servers, which --read-cap cannot limit."""
+        """Tells whether the storage is known to be read through servers, which --read-cap cannot limit."""
         return False
 
     def check(self) -> None:
-        """Raises a SetupError for whatever a login node can tell is wrong. Changes nothing."""
+        """Raises a SetupError for whatever a login node can tell is wrong. It changes nothing."""
 
     def check_before_job(self) -> None:
-        """Like `check`, but asks no server: one that is down must leave a failed record."""
+        """Checks as `check` does but contacts no server, because one that is down must leave a failed record."""
         self.check()
 
     def up(self, nodes: Nodes) -> AbstractContextManager[Place]:
-        """Brings the storage up on every node, gives its root, and takes down what it brought up."""
+        """Brings the storage up on every node, yields its root, and takes down what it brought up."""
         raise NotImplementedError
 
     def origin(self, data: Place) -> Place | None:
-        """`data` with the options needed to reach it, if it lies on this storage and needs nothing brought up."""
+        """Returns `data` with the options needed to reach it, if it is on this storage and needs nothing brought up."""
         return None
 
     def hides(self, data: Place) -> bool:
-        """Whether `data` can be listed only once this storage is up."""
+        """Tells whether `data` can be listed only once this storage is up."""
         return False
 
     def holding(self, root: Place, data: Place) -> Place | None:
-        """Where to read `data`, if it is on this storage already and needs no staging."""
+        """Returns where to read `data`, if it is on this storage already and needs no staging."""
         inside = not data.scheme and PurePosixPath(os.path.realpath(data.url)).is_relative_to(
             os.path.realpath(root.url)
         )
@@ -64,7 +64,7 @@ class Storage(StorageSpec):
 
     @contextmanager
     def scratch(self, nodes: Nodes, root: Place, name: str) -> Iterator[Place]:
-        """A new folder of Stoker's own, ready to be written to, and removed afterwards."""
+        """Yields a new folder of Stoker's own that is ready to be written to, and removes it afterwards."""
         folder = root / name
         with self.own_folder(nodes, folder):
             self.furnish(nodes, folder)
@@ -79,7 +79,7 @@ class Storage(StorageSpec):
         )
 
     def makers(self, nodes: Nodes) -> Nodes:
-        """The nodes that must make a folder for all to have it."""
+        """Returns the nodes that must make a folder so that all nodes have it."""
         return nodes.first if self.layout == "spread" else nodes
 
     def furnish(self, nodes: Nodes, folder: Place) -> None:
@@ -95,12 +95,12 @@ class Storage(StorageSpec):
 
     @contextmanager
     def staged(self, nodes: Nodes, root: Place, source: StagingSource) -> Iterator[tuple[Place, Staging]]:
-        """Copies the dataset onto this storage, and gives the place to read it from."""
+        """Copies the dataset onto this storage, and yields the place to read it from."""
         with self.staging_folder(nodes, root, source) as folder:
             yield folder, staging.stage(nodes, source, folder, self.method(nodes))
 
     def caches(self, nodes: Nodes) -> Caches:
-        """What stands between the ranks and the disks, and how to empty it."""
+        """Describes the caches between the ranks and the disks, and how to empty them."""
         return Caches(server_command=self.drop_server_caches, server_memory=self.server_memory)
 
     def why_warm(self, site: Site) -> str | None:
@@ -112,11 +112,11 @@ class Storage(StorageSpec):
         return {}
 
     def remarks(self, nodes: Nodes, facts: StorageFacts, settings: Settings) -> list[str]:
-        """Returns a note for each thing that was asked for, and that this storage does otherwise."""
+        """Returns a note for each setting that this storage does not apply as it was asked to."""
         return []
 
     def fault(self, nodes: Nodes, root: Place, error: str) -> str | None:
-        """Called when the job has failed with `error`. Names the part of the storage that is down, if one is."""
+        """Names the part of the storage that is down, if one is. It is called when the job has failed with `error`."""
         return None
 
     def stated_facts(self, name: str | None = None) -> StorageFacts:
@@ -125,7 +125,7 @@ class Storage(StorageSpec):
         return StorageFacts(name=name, traits=self.traits, **stated)
 
     def describe(self, nodes: Nodes, data: Place) -> StorageFacts:
-        """Called before the measurement, and again after it."""
+        """Returns the facts for the record. It is called before the measurement, and again after it."""
         if data.scheme:
             details, counters = urls.facts(nodes, data)
             return self.stated_facts().with_changes(details=details, counters=counters)

@@ -1,4 +1,4 @@
-"""BeeGFS's config files, and what a mount tells of its own file system."""
+"""Reads BeeGFS's config files, and what a mount reveals about its file system."""
 
 import glob
 import re
@@ -30,7 +30,7 @@ def is_on(config: dict[str, str], key: str) -> bool:
 
 
 def check_authentication(folder: str) -> None:
-    """For version 7, whose daemons and tool must all have it set, and set alike."""
+    """Checks that version 7's daemons and beegfs-ctl all set connection authentication, and in the same way."""
     paths = [f"{folder}/beegfs-{name}.conf" for name in ("mgmtd", "meta", "storage", "helperd", "client")]
     uses_file = {}
     for path in [*paths, TOOL_CONFIG]:
@@ -54,13 +54,13 @@ def check_authentication(folder: str) -> None:
 
 
 class Management(Frozen):
-    """How a tool reaches the management server of a mount. None is what the mount does not say."""
+    """This is how a tool reaches a mount's management server. A field is None if the mount does not give it."""
 
     host: str | None = None
     port_shift: int | None = None
     config_file: str | None = None
     auth_file: str | None = None
-    grpc_port: int | None = None  # of version 8, with the shift added
+    grpc_port: int | None = None  # version 8 only, with the shift added
 
 
 def parse_management(mount_options: str) -> Management:

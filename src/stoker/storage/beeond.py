@@ -1,4 +1,4 @@
-"""BeeGFS On Demand over the nodes' own disks: started by the job, or adopted from the site's prolog."""
+"""Runs BeeGFS On Demand over the nodes' own disks. The job starts it, or adopts it from the site's prolog."""
 
 import os
 import re
@@ -28,7 +28,7 @@ PORTS = {
     "storage": (8003, "Storage"),
     "helperd": (8006, "Helperd"),
 }
-SECONDS_A_NODE = 10  # without pdsh, beeond goes from node to node
+SECONDS_PER_NODE = 10  # without pdsh, beeond goes from node to node
 _STRIPES_REMEDY = "Give a stripe_command with sudo, or set sysAllowUserSetPattern = true in beegfs-meta.conf"
 
 
@@ -133,7 +133,11 @@ class Beeond(Storage):
         ]
 
     def stripes_command(self, folder: str, first_host: str, mounted: beegfs.Management) -> list[str]:
-        """What the mount says of its management server beats the site config, and the node may have others."""
+        """Returns the command that sets a folder's stripes.
+
+        The mount's own management server overrides the site config's, because a node may mount several BeeGFS
+        systems.
+        """
         count, kib = self.stripe_count, (self.stripe_size or 0) >> 10
         server, config = mounted.host or first_host, self.config and expand(self.config)
         shift = self.port_shift if mounted.port_shift is None else mounted.port_shift
@@ -189,7 +193,7 @@ class Beeond(Storage):
     @contextmanager
     def _started(self, nodes: Nodes) -> Iterator[str]:
         folder, servers, hosts = self._folder(nodes), self._servers(nodes), nodes.allocation.hosts
-        # One for each job, or a start that failed would block the next. stoplocal has another default.
+        # Each job has its own, or a failed start would block the next. stoplocal's default differs from start's.
         status_file = f"/var/tmp/beeond.{nodes.tag}"
         nodes.call(
             beeond_node.require_free,
@@ -200,13 +204,13 @@ class Beeond(Storage):
             nodes.hold(beeond_node.taken_down_afterwards, folder, self.command, status_file),
             nodes.undoing(lambda: self._stop(nodes, nodefile, status_file)),
         ):
-            limit_s = self.start_timeout or 600 + SECONDS_A_NODE * len(hosts)
+            limit_s = self.start_timeout or 600 + SECONDS_PER_NODE * len(hosts)
             try:
                 nodes.within(limit_s).run_here(self.start_command(nodefile, folder, status_file))
             except StokerError as error:
                 with suppress(StokerError):
                     logged = nodes.call(beeond_node.last_errors, folder)
-                    lines = [f"on {node}: {line}" for node, some in logged.items() for line in some]
+                    lines = [f"on {node}: {line}" for node, errors in logged.items() for line in errors]
                     error.args = ("\n  ".join([str(error), *lines[:4]]),)
                 raise
             nodes.call(
@@ -216,7 +220,7 @@ class Beeond(Storage):
 
     def _stop(self, nodes: Nodes, nodefile: str, status_file: str) -> None:
         """Unmounts everywhere before any server stops. The nodes then delete their data, all at once."""
-        limit_s = 120 + SECONDS_A_NODE * len(nodes.allocation.hosts)
+        limit_s = 120 + SECONDS_PER_NODE * len(nodes.allocation.hosts)
         limit_s = cleanup.HURRIED_S if signals.must_hurry() or not nodes.all_alive else limit_s
         stop = [
             *self.command,
@@ -228,7 +232,7 @@ class Beeond(Storage):
             "-c",
             *(["-P"] if self.pdsh else []),
         ]
-        beeond_node.await_end_of_start(self._folder(nodes), min(limit_s, beeond_node.MOST_SETTLING_S))
+        beeond_node.await_end_of_start(self._folder(nodes), min(limit_s, beeond_node.MAX_SETTLING_S))
         try:
             nodes.within(limit_s).run_here(stop)
         except StokerError as error:  # it waits for a host that is down, and then does nothing at all
@@ -238,7 +242,9 @@ class Beeond(Storage):
     def own_folder(self, nodes: Nodes, folder: Place) -> AbstractContextManager[object]:
         if self.adopt:
             return super().own_folder(nodes, folder)
-        return nullcontext(nodes.first.call(host.make_folder, folder.url))  # it goes with the file system
+        return nullcontext(
+            nodes.first.call(host.make_folder, folder.url)
+        )  # it is removed with the file system
 
     def furnish(self, nodes: Nodes, folder: Place) -> None:
         if not self._striped:
@@ -262,7 +268,7 @@ class Beeond(Storage):
         ]
 
     def caches(self, nodes: Nodes) -> Caches:
-        """The servers are the nodes themselves, and cache their data folders."""
+        """Adds the servers' data folder, because the nodes themselves are the servers and cache it."""
         folder = expand(self.disk) if self.adopt and self.disk else None
         return (
             super()
@@ -287,7 +293,7 @@ class Beeond(Storage):
 
 
 def _shell_safe(path: str) -> str:
-    """beeond pastes its paths, unquoted, into commands that root runs, `rm -rf` among them."""
+    """Refuses an unsafe path. beeond pastes its paths unquoted into commands that root runs, including `rm -rf`."""
     if not re.fullmatch(r"/[A-Za-z0-9_./+-]*", path):
         raise SetupError(
             f"BeeOND cannot safely use '{path}': give an absolute path of letters, digits and _./+-"

@@ -1,4 +1,4 @@
-"""One node's part in a BeeOND that the job starts: its folder, its ports and its daemons."""
+"""Manages one node's part in a BeeOND that the job starts: its folder, its ports and its daemons."""
 
 import os
 import re
@@ -15,9 +15,11 @@ from stoker.cluster import agent, cleanup, commands, host
 from stoker.errors import SetupError, StokerError
 
 STOP_S = 90
-QUIET_S = 2  # after a start that was cut off: a command that was on its way by ssh may yet start a daemon
-MOST_SETTLING_S = 30
-DELETING_LIMITS = 10  # beeond shows no progress while it deletes, so it gets this many of timeouts.clean_up
+QUIET_S = 2  # after an interrupted start, a command that ssh already sent may still start a daemon
+MAX_SETTLING_S = 30
+DELETING_LIMITS = (
+    10  # beeond shows no progress while it deletes, so it gets this many times timeouts.clean_up
+)
 
 
 def _command_lines(text: str) -> dict[int, list[str]]:
@@ -44,9 +46,10 @@ def _kill_command(folder: str) -> str:
 
 
 def require_free(ports: list[tuple[int, int]]) -> None:
-    """A daemon whose port is taken dies, and `beeond start` then goes on with the server that holds the port.
+    """Raises a SetupError if a port that this node needs is taken.
 
-    With each port comes the number of nodes that need it, counted from the first.
+    A daemon whose port is taken dies, and `beeond start` then goes on with the server that holds the port. With
+    each port comes the number of nodes that need it, counted from the first.
     """
     for port in [port for port, nodes in ports if agent.index() < nodes]:
         with socket.socket() as probe:
@@ -67,7 +70,7 @@ def require_free(ports: list[tuple[int, int]]) -> None:
 
 
 def confirm_started(folder: str, servers: dict[str, int]) -> None:
-    """`servers` holds, for each daemon, the number of nodes that must run it, counted from the first."""
+    """Checks that this node's daemons run. `servers` gives the number of nodes for each, counted from the first."""
     running = {os.path.basename(words[0]) for words in daemons(f"{folder}/").values()}
     missing = [name for name, nodes in servers.items() if agent.index() < nodes and name not in running]
     if missing and os.path.exists("/proc/1/cmdline"):  # some sites hide root's processes
@@ -76,7 +79,7 @@ def confirm_started(folder: str, servers: dict[str, int]) -> None:
 
 
 def last_errors(folder: str) -> list[str]:
-    """From the daemons' logs, which go with the folder. Levels 0 and 1 are errors."""
+    """Returns the last error in each daemon's log, before the logs are removed. Levels 0 and 1 are errors."""
     lines = []
     for log in sorted(Path(folder, "logs").glob("*.log")):
         with suppress(OSError):
@@ -97,11 +100,12 @@ def await_end_of_start(folder: str, limit_s: float) -> None:
         time.sleep(0.2)
 
 
-def _stop_what_is_seen(folder: str, beeond: list[str], delete: bool) -> None:
-    """Has beeond, our only way to act as root, take down what a status file of our own making lists.
+def _stop_running_parts(folder: str, beeond: list[str], delete: bool) -> None:
+    """Stops this job's running daemons and its mount, through beeond, which is our only way to act as root.
 
-    Its own lacks any daemon that was starting when the start was cut off, and is gone after `beeond stop`.
-    A row holds a host, a service, a mount point or data path, a log file and a pid file.
+    It passes a status file of our own making. beeond's own lacks any daemon that was starting when the start was
+    interrupted, and is gone after `beeond stop`. A row holds a host, a service, a mount point or data path, a log
+    file and a pid file.
     """
     seen = daemons(f"{folder}/")
     rows = [f"-,beegfs-client,{folder}/mount,-,-"] if host.is_mounted(f"{folder}/mount") else []
@@ -120,14 +124,14 @@ def _stop_what_is_seen(folder: str, beeond: list[str], delete: bool) -> None:
 
 
 def take_down(folder: str, beeond: list[str], status_file: str) -> None:
-    """`beeond stop` can exit 0 with mounts left, so each node stops its own part too, and looks."""
+    """Stops this node's part of BeeOND and checks the result, because `beeond stop` can exit 0 with mounts left."""
     if not os.path.exists(f"{folder}/started"):
-        _stop_what_is_seen(folder, beeond, delete=False)
+        _stop_running_parts(folder, beeond, delete=False)
         time.sleep(QUIET_S)
-        await_end_of_start(folder, MOST_SETTLING_S)
+        await_end_of_start(folder, MAX_SETTLING_S)
     with suppress(StokerError):
         commands.run([*beeond, "stoplocal", "-i", status_file, "-c"], STOP_S)
-    _stop_what_is_seen(folder, beeond, delete=True)
+    _stop_running_parts(folder, beeond, delete=True)
     if left := daemons(f"{folder}/"):
         pid, words = left.popitem()
         raise StokerError(f"{os.path.basename(words[0])} (process {pid}) did not stop")
@@ -145,10 +149,7 @@ def taken_down_afterwards(folder: str, beeond: list[str], status_file: str) -> I
     host.make_folder(folder)
     undo = cleanup.Call.of(take_down, folder, beeond, status_file)
     with cleanup.owned(f"BeeOND in {folder}", "; ".join(removal), undo):
-        for name in (
-            "data",
-            "mount",
-            "logs",
-        ):  # made here so that they are the user's, who can then remove them
+        # These are made here so that the user owns them, and can remove them.
+        for name in ("data", "mount", "logs"):
             os.mkdir(f"{folder}/{name}")
         yield

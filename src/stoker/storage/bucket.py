@@ -1,4 +1,4 @@
-"""A bucket of S3, Google Cloud Storage or Azure Blob Storage, read directly."""
+"""Reads a bucket of S3, Google Cloud Storage or Azure Blob Storage directly."""
 
 from typing import Self
 

@@ -1,11 +1,11 @@
-"""A storage's own counters, over the epochs alone."""
+"""Measures how much a storage's own counters grow during the epochs."""
 
 from collections import Counter
 from collections.abc import Callable
 
 
 class EpochCounters:
-    """Leaves out the time between epochs, in which Stoker opens the files to evict them."""
+    """The totals leave out the time between epochs, in which Stoker opens the files to evict them."""
 
     def __init__(self, read: Callable[[], dict[str, int]]) -> None:
         self._read = read

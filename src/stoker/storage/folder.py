@@ -1,4 +1,4 @@
-"""A folder that is there already and that all nodes share."""
+"""Uses a folder that already exists and that all nodes share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""A FUSE mount for the length of the job, with a cache on each node's own disk."""
+"""Mounts a FUSE file system for the length of the job, with a cache on each node's own disk."""
 
 import os
 import re
@@ -21,7 +21,7 @@ from stoker.schema import Command, Size, choices
 from stoker.site import expand
 from stoker.storage import fuse_daemon, urls
 from stoker.storage.bucket import BucketAccess
-from stoker.storage.fuse_presets import PRESETS, Mounting, alluxio_environment
+from stoker.storage.fuse_presets import PRESETS, MountRequest, alluxio_environment
 from stoker.storage.hdfs import HdfsAccess
 from stoker.storage.in_place import InPlace
 from stoker.storage.mounted import Mounted
@@ -31,10 +31,10 @@ from stoker.units import format_size
 class Fuse(Mounted, BucketAccess, HdfsAccess):
     disk: str  # a node-local folder; the job makes its cache and its mount point inside
     preset: str | None = None
-    program: str | None = None  # the preset's, if it is not on the path
-    options: Command = []  # added to the preset's
+    program: str | None = None  # the path of the preset's program, if it is not on PATH
+    options: Command = []  # added to the preset's options
     command: Command | None = None  # in place of a preset; {mount} and {cache} are filled in
-    url: str | None = None  # what the mount shows, as Stoker can reach it without the mount
+    url: str | None = None  # the backing store, as Stoker can reach it without the mount
     alluxio_path: str = "/"
     cache_size: Size | None = None  # 0 for no cache
     preload: bool = False
@@ -68,7 +68,7 @@ class Fuse(Mounted, BucketAccess, HdfsAccess):
 
     @property
     def traits(self) -> StorageTraits:
-        # A read is served by the node's own cache or by the store behind it.
+        # A read is served by the node's own cache or by the backing store.
         return StorageTraits(location="unknown", advice_family="fuse")
 
     @property
@@ -76,7 +76,7 @@ class Fuse(Mounted, BucketAccess, HdfsAccess):
         return any("{cache}" in word for word in self.command) if self.command else self.cache_size != 0
 
     @property
-    def _behind(self) -> Place | None:
+    def _backing_store(self) -> Place | None:
         return self.place_at(self.url) if self.url else None
 
     @property
@@ -87,18 +87,18 @@ class Fuse(Mounted, BucketAccess, HdfsAccess):
     def check_before_job(self) -> None:
         commands.require(self._program, "install it on the nodes, or give its full name in the site config")
         commands.require(fuse_daemon.unmount_program(), "install FUSE (the package fuse3)")
-        if self._behind:
-            library_for(self._behind)
+        if self._backing_store:
+            library_for(self._backing_store)
 
     def check(self) -> None:
         self.check_before_job()
         if not os.access("/dev/fuse", os.R_OK | os.W_OK):
             raise SetupError("/dev/fuse cannot be opened here: run `modprobe fuse`, and give it mode 666")
-        if self._behind and self._behind.scheme:
-            urls.reach(self._behind, urls.GLANCE_S)
+        if self._backing_store and self._backing_store.scheme:
+            urls.reach(self._backing_store, urls.GLANCE_S)
 
     def daemon_command(self, folder: str) -> tuple[list[str], dict[str, str]]:
-        """With the variables that it needs, less the secret ones."""
+        """Returns the daemon's command line and the environment variables that it needs, without the secret ones."""
         paths = {"{mount}": f"{folder}/mount", "{cache}": f"{folder}/cache"}
         if self.command:
             words = [
@@ -110,14 +110,14 @@ class Fuse(Mounted, BucketAccess, HdfsAccess):
             raise SetupError(
                 f"{preset.program} cannot take {unsafe.pop()!r} in a path: choose another 'disk'"
             )
-        source = Place(url=self.alluxio_path) if alluxio or not self._behind else self._behind
-        given = Mounting(self._program, source, paths["{mount}"], paths["{cache}"], self.cache_size)
+        store = Place(url=self.alluxio_path) if alluxio or not self._backing_store else self._backing_store
+        given = MountRequest(self._program, store, paths["{mount}"], paths["{cache}"], self.cache_size)
         environment = alluxio_environment(given) if alluxio else {}
         return [self._program, *preset.arguments(given, self.options)], environment
 
     def _daemon(self, nodes: Nodes) -> fuse_daemon.DaemonSpec:
         argv, environment = self.daemon_command(folder := self.folder(nodes))
-        source = self._behind or Place(url="/")
+        source = self._backing_store or Place(url="/")
         return fuse_daemon.DaemonSpec(
             folder=folder, argv=argv, environment=environment, source=source, timeout_s=self.mount_timeout
         )
@@ -143,9 +143,9 @@ class Fuse(Mounted, BucketAccess, HdfsAccess):
             nodes.show([fuse_daemon.unmount_program(), "-u", "-z", f"{folder}/mount"])
 
     def _root(self, nodes: Nodes) -> Place:
-        mount, behind = Place(url=f"{self.folder(nodes)}/mount"), self._behind
+        mount, store = Place(url=f"{self.folder(nodes)}/mount"), self._backing_store
         whole = self.preset and PRESETS[self.preset].whole_bucket
-        return mount / behind.path if whole and behind and behind.path else mount
+        return mount / store.path if whole and store and store.path else mount
 
     def _mount_afresh(self, nodes: Nodes) -> None:
         nodes.within(2 * self.mount_timeout + 60).call(fuse_daemon.mount_afresh, self.folder(nodes))
@@ -154,8 +154,8 @@ class Fuse(Mounted, BucketAccess, HdfsAccess):
         return self.reached(self.url, data)
 
     def holding(self, root: Place, data: Place) -> Place | None:
-        way = self._behind and data.below(self._behind)
-        return root / way if way else super().holding(root, data)
+        relative = self._backing_store and data.below(self._backing_store)
+        return root / relative if relative else super().holding(root, data)
 
     @contextmanager
     def scratch(self, nodes: Nodes, root: Place, name: str) -> Iterator[Place]:
@@ -171,21 +171,19 @@ class Fuse(Mounted, BucketAccess, HdfsAccess):
         nodes.call(_make_folder, folder.url)  # in a bucket, other nodes cannot see an empty one
 
     def method(self, nodes: Nodes) -> Method:
-        """A daemon's free space is made up, and what it has cached is no proof of what it has stored."""
+        """Skips the check of free space, which a daemon invents, and remounts so that verifying bypasses its cache."""
         return replace(
             super().method(nodes), check_space=False, before_verifying=lambda: self._mount_afresh(nodes)
         )
 
     @contextmanager
     def staged(self, nodes: Nodes, root: Place, source: StagingSource) -> Iterator[tuple[Place, Staging]]:
-        # Alluxio would go on listing files that were deleted behind its back.
-        behind = None if self.preset == "alluxio" else self._behind
-        if behind:
-            directly = InPlace(kind=self.kind, place=behind, verify=self.verify, keep_staged=self.keep_staged)
+        # Alluxio would go on listing files that were deleted directly from its store.
+        store = None if self.preset == "alluxio" else self._backing_store
+        if store:
+            directly = InPlace(kind=self.kind, place=store, verify=self.verify, keep_staged=self.keep_staged)
         with (
-            directly.staged(nodes, behind, source)
-            if behind
-            else super().staged(nodes, root, source) as staged
+            directly.staged(nodes, store, source) if store else super().staged(nodes, root, source) as staged
         ):
             self._mount_afresh(nodes)  # so that the first epoch finds the cache empty
             yield root / staged[0].url.rpartition("/")[2], staged[1]
@@ -194,8 +192,10 @@ class Fuse(Mounted, BucketAccess, HdfsAccess):
         return super().caches(nodes).with_changes(on_nodes=self._cached, preloaded=self.preload)
 
     def describe(self, nodes: Nodes, data: Place) -> StorageFacts:
-        behind, way = self._behind, data.below(self._root(nodes))
-        details, counters = urls.facts(nodes, behind / (way or ".")) if behind and behind.scheme else ({}, {})
+        store, relative = self._backing_store, data.below(self._root(nodes))
+        details, counters = (
+            urls.facts(nodes, store / (relative or ".")) if store and store.scheme else ({}, {})
+        )
         size = format_size(self.cache_size) if self.cache_size else "no stated limit"
         details |= {
             "daemon": self.preset or os.path.basename(self._program),

@@ -1,4 +1,4 @@
-"""A FUSE daemon on one node. It is a child of the node's agent, and so lives in a step that stays open."""
+"""Runs a FUSE daemon on one node. It is a child of the node's agent, and so lives in a step that stays open."""
 
 import os
 import shlex
@@ -35,7 +35,7 @@ class _Daemon:
         self._death: str | None = None
 
     def start(self) -> None:
-        """With an empty cache."""
+        """Starts the daemon with an empty cache, and waits until its mount answers."""
         self.stop()
         host.remove_own(self.cache)
         os.mkdir(self.cache)
@@ -57,22 +57,26 @@ class _Daemon:
             signals.raise_if_cancelled()
             cleanup.still_working()
             if time.monotonic() > deadline:
-                raise StokerError(self.quoting(f"did not mount in {self._timeout_s:g} s (mount_timeout)"))
+                raise StokerError(
+                    self.with_log_tail(f"did not mount in {self._timeout_s:g} s (mount_timeout)")
+                )
             time.sleep(signals.POLL_S)
         try:
-            # Some look at the bucket only now. Not `stat`: s3fs 1.97 can leave its statx unanswered.
+            # Some daemons first contact the bucket now. Not `stat`: s3fs 1.97 can leave its statx unanswered.
             commands.run(["test", "-d", self.mount], self._timeout_s)
         except StokerError:
             signals.raise_if_cancelled()
             self._await_exit()
-            raise StokerError(self.quoting(f"{self._ending() or 'does not answer'} after mounting")) from None
+            raise StokerError(
+                self.with_log_tail(f"{self._ending() or 'does not answer'} after mounting")
+            ) from None
         if ending := self._ending():
-            raise StokerError(self.quoting(f"{ending} and did not mount"))
+            raise StokerError(self.with_log_tail(f"{ending} and did not mount"))
 
     def _exit(
         self,
     ) -> "os.waitid_result | None":  # quoted, because macOS lacks it and `stoker plan` imports this
-        """Leaves the child unreaped, so that its group's number cannot pass to a stranger."""
+        """Returns the exit status without reaping the child, so that no other process can reuse its group ID."""
         flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
         return os.waitid(os.P_PID, self._process.pid, flags) if self._process else None
 
@@ -82,32 +86,34 @@ class _Daemon:
             time.sleep(0.01)
 
     def _ending(self) -> str | None:
-        """None while it runs, or if it exited with 0, as a command does that leaves a daemon behind."""
+        """Says how the daemon ended.
+
+        It is None while it runs, and after status 0, which a daemonising command gives.
+        """
         if not (found := self._exit()) or not found.si_status:
             return None
         if found.si_code == os.CLD_EXITED:
             return f"exited with {found.si_status}"
         return f"was killed by {signal.Signals(found.si_status).name}"
 
-    def quoting(self, what: str) -> str:
+    def with_log_tail(self, what: str) -> str:
         with open(f"{self._folder}/log", "rb") as log:
             log.seek(max(0, os.fstat(log.fileno()).st_size - 8192))
             text = credentials.redacted(log.read().decode(errors="replace"), self._environment)
-        lines = [
-            line for line in text.splitlines() if line.strip() and not line.startswith("\t")
-        ]  # no stacks
+        # Lines that start with a tab are stack traces.
+        lines = [line for line in text.splitlines() if line.strip() and not line.startswith("\t")]
         return "\n  ".join([f"{self._name} {what}", *(line[:300] for line in lines[-4:])])
 
     def death(self) -> str | None:
-        """How it ended, if Stoker did not end it."""
+        """Says how the daemon ended, unless Stoker stopped it."""
         if self._process and not self._death and (ending := self._ending()):
-            self._death = self.quoting(ending)
+            self._death = self.with_log_tail(ending)
         elif self._process and not self._death and not host.is_mounted(self.mount):
-            self._death = self.quoting("lost its mount")
+            self._death = self.with_log_tail("lost its mount")
         return self._death
 
     def stop(self) -> None:
-        """Killing comes first, because only that frees the processes that wait on a hung mount."""
+        """Kills the daemon and then unmounts, because only killing frees the processes that wait on a hung mount."""
         self.death()
         if process := self._process:
             for number in (signal.SIGTERM, signal.SIGKILL):
@@ -124,7 +130,7 @@ class _Daemon:
 class DaemonSpec(Frozen):
     folder: str
     argv: list[str]
-    environment: dict[str, str]  # less the secret variables, which each node works out from `source`
+    environment: dict[str, str]  # without the secret variables, which each node works out from `source`
     source: Place
     timeout_s: float
 
@@ -133,7 +139,10 @@ _daemons: dict[str, _Daemon] = {}  # by folder
 
 
 def _daemon(spec: DaemonSpec) -> _Daemon:
-    """An agent that takes a lost one's place knows no daemon yet. Unmounting ends the one that is there."""
+    """Returns the daemon for a spec.
+
+    An agent that replaces a lost one makes a new object, whose unmount ends the old daemon.
+    """
     if spec.folder not in _daemons:
         environment = {**os.environ, **spec.environment, **secret_environment(spec.source)}
         _daemons[spec.folder] = _Daemon(spec.folder, spec.argv, environment, spec.timeout_s)
@@ -146,7 +155,10 @@ def _stop(spec: DaemonSpec) -> None:
 
 @contextmanager
 def installed(spec: DaemonSpec) -> Iterator[None]:
-    """Starting is a call of its own, so that the clean-up is held before a cancelled start needs it."""
+    """Makes the mount point and registers its clean-up.
+
+    The daemon is started later, so a cancelled start is undone too.
+    """
     _daemon(spec)
     with mount_point(spec.folder, cleanup.Call.of(_stop, spec), [unmount_program(), "-u", "-z"]):
         yield
@@ -177,7 +189,7 @@ def stopped_afterwards(folder: str) -> Iterator[None]:
 
 
 def _remove_inside(spec: DaemonSpec, path: str) -> None:
-    """Uses a new daemon: the old may be dead or hung, and has not seen other nodes' files."""
+    """Removes a path through a new daemon. The old one may be dead or hung, and has not seen other nodes' files."""
     _daemon(spec).start()
     try:
         host.remove_own(path)
@@ -191,7 +203,7 @@ def own_folder_inside(spec: DaemonSpec, path: str) -> Iterator[None]:
         os.makedirs(path, 0o700)  # a bucket's prefix is no folder until it holds something
     except OSError as error:
         raise SetupError(
-            _daemon(spec).quoting(f"cannot make a folder in its mount: {error.strerror}")
+            _daemon(spec).with_log_tail(f"cannot make a folder in its mount: {error.strerror}")
         ) from None
     inside = os.path.relpath(path, f"{spec.folder}/mount")
     removal = f"rm -r MOUNT/{shlex.quote(inside)}  # with the storage mounted at MOUNT"

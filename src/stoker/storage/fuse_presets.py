@@ -1,4 +1,4 @@
-"""The command line of each FUSE daemon that Stoker knows. All stay in the foreground."""
+"""Builds the command line of each FUSE daemon that Stoker knows. All of them stay in the foreground."""
 
 import getpass
 import os
@@ -11,11 +11,11 @@ from stoker.data.source import Place
 from stoker.data.sources import credentials
 from stoker.data.sources.hadoop import Hadoop
 
-FOR_EVER_S = 10_000_000  # a cache that expires within the job would make some epochs first ones again
+FOR_EVER_S = 10_000_000  # a cache that expires within the job would make a later epoch read the store again
 
 
 @dataclass(frozen=True)
-class Mounting:
+class MountRequest:
     program: str
     source: Place
     mount: str
@@ -35,7 +35,7 @@ class Mounting:
 class Preset:
     program: str
     schemes: tuple[str, ...]
-    arguments: Callable[[Mounting, list[str]], list[str]]  # given the site's own options
+    arguments: Callable[[MountRequest, list[str]], list[str]]  # given the site's own options
     unsafe: str = "\n"  # characters that it would not take as part of a path
     whole_bucket: bool = False  # it cannot mount a prefix that holds nothing yet
     can_limit_cache: bool = True
@@ -55,7 +55,7 @@ def _s3fs_version(program: str) -> tuple[int, ...]:
     return tuple(map(int, found.groups())) if found else ()
 
 
-def _s3fs(given: Mounting, extra: list[str]) -> list[str]:
+def _s3fs(given: MountRequest, extra: list[str]) -> list[str]:
     source, known = given.source, credentials.settings(given.source)
     anonymous = "skip_signature" in known
     options = {
@@ -65,8 +65,8 @@ def _s3fs(given: Mounting, extra: list[str]) -> list[str]:
         "endpoint": known.get("region"),
         "public_bucket": anonymous and "1",
         "iam_role": not anonymous and "access_key_id" not in known and "auto",
-        "compat_dir": _s3fs_version(given.program)
-        >= (1, 92),  # or folders with no object of their own are unseen
+        # Without this, folders that have no object of their own are invisible.
+        "compat_dir": _s3fs_version(given.program) >= (1, 92),
         "stat_cache_expire": FOR_EVER_S,
     }
     return [
@@ -104,7 +104,7 @@ def _rclone_backend(source: Place) -> tuple[str, dict[str, object]]:
     }
 
 
-def _rclone(given: Mounting, extra: list[str]) -> list[str]:
+def _rclone(given: MountRequest, extra: list[str]) -> list[str]:
     source = given.source
     remote, access = source.url, ["--copy-links"]
     if source.scheme:
@@ -121,7 +121,7 @@ def _rclone(given: Mounting, extra: list[str]) -> list[str]:
     return ["mount", remote, given.mount, "--config=/dev/null", *access, *_flags(caching), *extra]
 
 
-def _gcsfuse(given: Mounting, extra: list[str]) -> list[str]:
+def _gcsfuse(given: MountRequest, extra: list[str]) -> list[str]:
     known = credentials.settings(given.source)
     flags = {
         "foreground": True,
@@ -137,7 +137,7 @@ def _gcsfuse(given: Mounting, extra: list[str]) -> list[str]:
     return [*_flags(flags), *extra, given.source.authority, given.mount]
 
 
-def _blobfuse2(given: Mounting, extra: list[str]) -> list[str]:
+def _blobfuse2(given: MountRequest, extra: list[str]) -> list[str]:
     flags = {
         "foreground": True,
         "container-name": given.source.authority,
@@ -151,12 +151,12 @@ def _blobfuse2(given: Mounting, extra: list[str]) -> list[str]:
     return ["mount", given.mount, *_flags(flags), *extra]
 
 
-def _alluxio(given: Mounting, extra: list[str]) -> list[str]:
+def _alluxio(given: MountRequest, extra: list[str]) -> list[str]:
     return ["mount", "-n", *extra, given.mount, given.source.url]
 
 
-def alluxio_environment(given: Mounting) -> dict[str, str]:
-    """Its launcher takes properties in no other way."""
+def alluxio_environment(given: MountRequest) -> dict[str, str]:
+    """Returns Alluxio's properties as an environment variable, which is the only way that its launcher takes them."""
     properties = {
         "file.writetype.default": "THROUGH",  # so that staging leaves nothing in the workers' caches
         "client.cache.enabled": given.cached and "true",
@@ -168,7 +168,7 @@ def alluxio_environment(given: Mounting) -> dict[str, str]:
 
 
 def secret_environment(source: Place) -> dict[str, str]:
-    """The credentials that Stoker itself would use, under each daemon's names for them."""
+    """Returns the credentials that Stoker itself would use, under each daemon's names for them."""
     known = credentials.settings(source)
     names = {
         **credentials.AWS_KEYS,

@@ -1,4 +1,4 @@
-"""HDFS, read directly. To mount it, use the rclone preset of kind fuse."""
+"""Reads HDFS directly. To mount it, use the rclone preset of kind fuse."""
 
 from typing import Annotated
 
@@ -10,8 +10,8 @@ from stoker.storage.remote import Access, Address, RemoteStorage
 
 class HdfsAccess(Access):
     hadoop_config: str | None = None  # by default $HADOOP_CONF_DIR, or $HADOOP_HOME/etc/hadoop
-    web: Address | None = None  # the NameNode's page, if the Hadoop config does not name it
-    replication: Count | None = None  # of what Stoker writes
+    web: Address | None = None  # the NameNode's web address, if the Hadoop config does not name it
+    replication: Count | None = None  # for the files that Stoker writes
 
 
 class Hdfs(RemoteStorage, HdfsAccess):

@@ -1,4 +1,4 @@
-"""Wherever --data points, with no storage named."""
+"""Reads the data wherever --data points, when no storage is named."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

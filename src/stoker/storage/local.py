@@ -1,4 +1,4 @@
-"""A disk in each node."""
+"""Uses a disk in each node."""
 
 from typing import Literal
 
@@ -21,4 +21,4 @@ class Local(Folder):
         )
 
     def check(self) -> None:
-        """A login node need not have the disk."""
+        """Checks nothing, because a login node need not have the disk."""

@@ -1,4 +1,4 @@
-"""Lustre: a mount that the site has, or one that the job makes."""
+"""Uses Lustre, through the site's own mount or one that the job makes."""
 
 import errno
 import os
@@ -62,7 +62,7 @@ class Lustre(Mounted):
             )
 
     def _as_root(self, program: str) -> list[str]:
-        """By its full name, since sudo has a path of its own and users' paths often lack sbin."""
+        """Returns the command that runs a program as root, by its full path, since PATH often lacks sbin."""
         found = shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin:/sbin") or program
         return ["sudo", "-n", found] if self.sudo else [found]
 
@@ -104,7 +104,10 @@ class Lustre(Mounted):
             nodes.first.run(self.stripes_command(folder.url))
 
     def _drop_locks(self, nodes: Nodes) -> list[str] | None:
-        """A client caches a file only while it holds its lock. None unless every node may drop them."""
+        """Returns the command that drops the client's locks, or None unless every node may run it.
+
+        A client caches a file only while it holds the file's lock.
+        """
         lctl = self._as_root("lctl")
         if nodes.dry_run:
             return lustre_facts.clear_locks(lctl, "FSNAME") if self.sudo or not os.geteuid() else None
@@ -169,7 +172,10 @@ class Lustre(Mounted):
         return remarks
 
     def fault(self, nodes: Nodes, root: Place, error: str) -> str | None:
-        """Many sites keep old OSTs deactivated, so those are named only for the error that they cause."""
+        """Names the OSTs that are down.
+
+        Many sites keep old OSTs deactivated, so those are named only for their own error.
+        """
         views = nodes.call(lustre_facts.osts, root.url).values()
         silent = {index for view in views for index in view.silent}
         deactivated = {
@@ -190,10 +196,10 @@ class Lustre(Mounted):
 
 
 def _unmount(mount: str, umount: list[str]) -> None:
-    """With a server down, a plain umount waits in the kernel beyond SIGKILL, and Slurm then drains the node.
+    """Unmounts Lustre, by force if a server is down.
 
-    --force fails the requests that wait, and frees whatever hangs on them. It is not the rule, because it leaves
-    the servers to evict this client.
+    A plain umount would then wait in the kernel beyond SIGKILL, and Slurm would drain the node. --force fails the
+    waiting requests. It is not the default, because it leaves the servers to evict this client.
     """
     osts = lustre_facts.osts(mount) if host.is_mounted(mount) else lustre_facts.Osts()
     plain: list[list[str]] = [[]] if osts.fill and not osts.silent else []

@@ -1,4 +1,4 @@
-"""What `lfs` and `lctl` tell about a Lustre mount. Any of it may be out of a user's reach."""
+"""Asks `lfs` and `lctl` about a Lustre mount. An ordinary user may be refused any of it."""
 
 import itertools
 import os
@@ -29,7 +29,7 @@ def _binary(size: str) -> str:
 
 
 def parse_layout(text: str) -> dict[str, str]:
-    """From `lfs getstripe --yaml FILE`. A progressive layout has a count and a size for each extent."""
+    """Parses `lfs getstripe --yaml FILE`. A progressive layout has a count and a size for each extent."""
     parts = re.findall(r"stripe_count:\s+(-?\d+)\s+\w*stripe_size:\s+(\d+)(\s+\w*pattern:\s+mdt)?", text)
     counts = ["on the metadata server" if on_mdt else count for count, _, on_mdt in parts]
     sizes = [_binary(size) for _, size, on_mdt in parts if not on_mdt]
@@ -44,7 +44,7 @@ def parse_layout(text: str) -> dict[str, str]:
 
 
 class Osts(Frozen):
-    """A file system's object storage targets as one client sees them, by their index."""
+    """These are a file system's object storage targets as one client sees them, by their index."""
 
     fill: dict[int, int] = {}  # in percent, of those that answer
     silent: list[int] = []
@@ -52,7 +52,7 @@ class Osts(Frozen):
 
 
 def parse_osts(listed: str, usage: str) -> Osts:
-    """From `lfs osts` and `lfs df`. The second has no figures for a silent target, and omits a deactivated one."""
+    """Parses `lfs osts` and `lfs df`. The second has no figures for a silent target, and omits a deactivated one."""
     fill = {int(index): int(used) for used, index in re.findall(r"(\d+)% .*\[OST:(\d+)\]", usage)}
     deactivated = {int(index) for index in re.findall(r"(?m)^(\d+): \S+ INACTIVE", listed)}
     silent = {int(index, 16) for index in re.findall(r"(?m)^\S*OST([0-9a-f]{4})\S*\s*: ", usage)}
@@ -77,7 +77,7 @@ def describe_osts(found: Osts) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def parse_counts(text: str) -> dict[str, int]:
-    """From llite's stats, whose lines are: NAME COUNT samples [UNIT] MIN MAX SUM."""
+    """Parses llite's stats, whose lines are: NAME COUNT samples [UNIT] MIN MAX SUM."""
     rows = (line.split() for line in text.splitlines())
     return {
         row[0]: int(row[6] if row[3] == "[bytes]" else row[1]) for row in rows if row and row[0] in COUNTERS
@@ -85,22 +85,25 @@ def parse_counts(text: str) -> dict[str, int]:
 
 
 def targets(folder: str) -> tuple[dict[str, str], dict[str, str]]:
-    """A record's details and counters. The layout is a file's: a folder's holds only for new files."""
-    some = list(itertools.islice(connect(Place(url=folder)).list(), SAMPLED_FILES))
-    largest = max(some, key=lambda entry: entry.size, default=None)
+    """Returns a record's details and counters.
+
+    The layout comes from a file, since a folder's applies only to new files.
+    """
+    sampled = list(itertools.islice(connect(Place(url=folder)).list(), SAMPLED_FILES))
+    largest = max(sampled, key=lambda entry: entry.size, default=None)
     layout = _ask("lfs", "getstripe", "--yaml", f"{folder}/{largest.name}") if largest else None
     details, counters = describe_osts(osts(folder))
     return parse_layout(layout or "") | details, counters
 
 
 def _instance(folder: str) -> str | None:
-    """NAME-ADDRESS, which tells this mount from the node's others."""
+    """Returns NAME-ADDRESS, which tells this mount from the node's other Lustre mounts."""
     found = re.match(r"[\w-]+-[0-9a-f]+(?=\s)", _ask("lfs", "getname", folder) or "")
     return found[0] if found else None
 
 
 class Client(Frozen):
-    """How this node's client reads. Any user may ask."""
+    """These are the settings of this node's client, which any user may read."""
 
     version: tuple[int, int] | None = None
     direct_from_bytes: int | None = None  # with hybrid I/O, reads of this size or more go direct
@@ -130,7 +133,10 @@ def clear_locks(lctl: list[str], file_system: str) -> list[str]:
 
 
 def drop_locks_command(folder: str, lctl: list[str]) -> list[str] | None:
-    """None where it is not allowed. Trying it would tell too, but would empty a cache that is to stay warm."""
+    """Returns the command that drops the locks, or None if this user may not run it.
+
+    It does not try the command, because that would empty a cache that may have to stay warm.
+    """
     if not (instance := _instance(folder)) or not os.path.isabs(lctl[-1]):
         return None
     command = clear_locks(lctl, instance.rpartition("-")[0])

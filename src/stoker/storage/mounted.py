@@ -1,4 +1,4 @@
-"""What the kinds that a job mounts for itself share."""
+"""Holds what the kinds that a job mounts for itself have in common."""
 
 import os
 import shlex
@@ -29,7 +29,7 @@ class Mounted(PersistentStorage):
         return self._below_alias(data) is not None
 
     def holding(self, root: Place, data: Place) -> Place | None:
-        return root / way if (way := self._below_alias(data)) else super().holding(root, data)
+        return root / relative if (relative := self._below_alias(data)) else super().holding(root, data)
 
     def _below_alias(self, data: Place) -> str | None:
         return data.below(place_of(expand(self.alias))) if self.alias else None
@@ -37,16 +37,18 @@ class Mounted(PersistentStorage):
 
 def _take_down(folder: str, unmount: cleanup.Call) -> None:
     unmount.make()
-    # First and alone: a mount that is still on its way then fails, and is never taken for our folder.
+    # The mount point goes first. A mount that is still starting then fails, and its files are never deleted as ours.
     with suppress(OSError):  # remove_own reports a mount that is left
         os.rmdir(f"{folder}/mount")
     host.remove_own(folder)
 
 
 @contextmanager
-def mount_point(folder: str, unmount: cleanup.Call, by_hand: Sequence[str]) -> Iterator[None]:
+def mount_point(folder: str, unmount: cleanup.Call, manual_unmount: Sequence[str]) -> Iterator[None]:
     """Makes `folder` and `folder`/mount. Afterwards it unmounts that, and removes them."""
-    removal = f"{shlex.join([*by_hand, f'{folder}/mount'])}; rm -rf --one-file-system {shlex.quote(folder)}"
+    removal = (
+        f"{shlex.join([*manual_unmount, f'{folder}/mount'])}; rm -rf --one-file-system {shlex.quote(folder)}"
+    )
     host.make_folder(folder)
     with cleanup.owned(f"the mount in {folder}", removal, cleanup.Call.of(_take_down, folder, unmount)):
         os.mkdir(f"{folder}/mount")

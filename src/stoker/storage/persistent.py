@@ -1,4 +1,4 @@
-"""Storage that outlasts the job, so that staged data can stay on it for the next."""
+"""Supports storage that outlasts the job, so that staged data can stay on it for the next job."""
 
 import hashlib
 import os
@@ -27,7 +27,7 @@ class PersistentStorage(Storage):
             with super().staging_folder(nodes, root, source) as folder:
                 yield folder
             return
-        # Job 0 is no job, so the epilog leaves it. A copy with other stripes or replication is another copy.
+        # No job has the ID 0, so the epilog leaves this folder. Other stripes or replication get another folder.
         shape = self.model_dump_json(include={"stripe_count", "stripe_size", "pool", "replication"})
         digest = hashlib.sha256(os.fsencode(f"{os.getuid()} {source.origin.url} {shape}")).hexdigest()
         folder = root / f"stoker-0-{digest[:16]}-kept"
@@ -39,7 +39,10 @@ class PersistentStorage(Storage):
 
 
 def _make_or_reuse(path: str) -> None:
-    """Its name can be guessed, so someone else may have put a link or a folder there."""
+    """Makes the folder, or checks that it is ours.
+
+    Its name can be guessed, so another user may have put a link there.
+    """
     with suppress(FileExistsError):
         os.mkdir(path, 0o700)
     found = os.lstat(path)

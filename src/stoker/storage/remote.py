@@ -1,4 +1,4 @@
-"""What the kinds that are reached by a URL share."""
+"""Holds what the kinds that are reached by a URL have in common."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,7 +19,7 @@ Address = Annotated[str, Field(pattern=r"^https?://[^@?\s]+$")]
 
 
 class Access(Config):
-    """Keys that a client needs to reach a URL. They travel as its options."""
+    """A client needs these keys to reach a URL. They are passed as the options of its Place."""
 
     retry_for: Annotated[Seconds, Field(gt=0)] | None = None
 
@@ -36,9 +36,9 @@ class Access(Config):
         return place_of(expand(url)).with_changes(options=options)
 
     def reached(self, url: str | None, data: Place) -> Place | None:
-        """`data` with these options, if it is in the same bucket or file system as `url`."""
+        """Returns `data` with these options, if it is in the same bucket or file system as `url`."""
         if url and data.scheme:
-            with suppress(SetupError):  # a storage that needs some job's variable is not that of this data
+            with suppress(SetupError):  # a storage whose variable is unset here cannot hold this data
                 place = self.place_at(url)
                 if (place.scheme, place.authority) == (data.scheme, data.authority):
                     return place.with_changes(url=data.url)

@@ -1,4 +1,4 @@
-"""The steps of the lifecycle, for a place that is a URL."""
+"""Carries out the steps of a storage's lifecycle for a place that is a URL."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ GLANCE_S = 20
 
 
 def reach(place: Place, timeout_s: float = ANSWER_S) -> None:
-    """Proves the address, the bucket and the credentials."""
+    """Checks the address, the bucket and the credentials, by listing one file."""
     try:
         watchdog.within(timeout_s, f"listing {place.url}", lambda: next(connect_remote(place).list(), None))
     except OSError as error:
@@ -56,7 +56,7 @@ def _removal(place: Place) -> list[str]:
 
 @contextmanager
 def own_prefix(place: Place) -> Iterator[None]:
-    """A prefix that holds nothing yet, emptied afterwards."""
+    """Claims a prefix that holds nothing yet, and empties it afterwards."""
     assert re.search(r"/stoker-\d+-[0-9a-f]{8}[^/]*$", place.url), place.url
     if next(connect_remote(place).list(), None):
         raise SetupError(f"{place.url} holds files already, which are not this job's to delete: run it again")
@@ -67,10 +67,10 @@ def own_prefix(place: Place) -> Iterator[None]:
 def _facts(place: Place) -> tuple[dict[str, str], dict[str, str]]:
     try:
         return watchdog.within(GLANCE_S, f"asking {place.url}", lambda: connect_remote(place).facts())
-    except (StokerError, OSError) as error:  # a measurement stands without them
+    except (StokerError, OSError) as error:  # the measurement is valid without them
         return {}, {"server": str(error)}
 
 
 def facts(nodes: Nodes, place: Place) -> tuple[dict[str, str], dict[str, str]]:
-    """A record's details and counters."""
+    """Returns a record's details and counters."""
     return next(iter(nodes.first.call(_facts, place).values()), ({}, {}))

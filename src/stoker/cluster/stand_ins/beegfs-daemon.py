@@ -1,4 +1,4 @@
-"""A daemon of the stand-in beeond. It holds its port, and closes its output once it has started or failed."""
+"""Plays a daemon of the stand-in beeond. It holds its port, and closes its output once it has started or failed."""
 
 import os
 import signal
