@@ -1,4 +1,4 @@
-"""The storages to plan for: those measured, the one on a spec sheet, or those that the site states."""
+"""Chooses the storages to plan for: those measured, the one on a spec sheet, or those in the site config."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -42,8 +42,8 @@ def _measured(runs: Sequence[Record], probes: Sequence[Record]) -> list[Candidat
     for each, run in zip(conditions, runs, strict=True):
         groups[label(each, keys)].append(run)
     for probe in probes:
-        homes = [name for name, group in groups.items() if _same_storage(probe.storage, group[0].storage)]
-        for name in homes or [storage_name(probe) or "probed"]:
+        matching = [name for name, group in groups.items() if _same_storage(probe.storage, group[0].storage)]
+        for name in matching or [storage_name(probe) or "probed"]:
             groups[name].append(probe)
     return [
         Candidate(name, max(group, key=lambda record: (not record.probe, record.started)).storage, group)
@@ -51,32 +51,35 @@ def _measured(runs: Sequence[Record], probes: Sequence[Record]) -> list[Candidat
     ]
 
 
-def _restated(facts: StorageFacts, spec: StorageSpec | None, question: Question) -> StorageFacts:
-    """Flags outrank today's site config, which outranks what a record kept of it."""
+def _with_current_limits(facts: StorageFacts, spec: StorageSpec | None, question: Question) -> StorageFacts:
+    """Updates the stated limits. Flags override the current site config, which overrides the record's copy of it."""
     if (question.burst_credits is None) != (question.burst_accrual is None):
         raise SetupError("give both --burst-credits and --burst-accrual")
-    stated = {key: getattr(spec, key, None) for key in ("bandwidth", "iops", "burst", "price_per_hour")}
-    asked = {
-        "bandwidth": question.bandwidth,
-        "iops": question.iops,
-        "burst": question.burst_accrual
-        and Burst(accrual=question.burst_accrual, credits=question.burst_credits or 0),
-    }
-    return facts.with_changes(**{k: v for each in (stated, asked) for k, v in each.items() if v is not None})
+    stated = spec or facts
+    burst = stated.burst or facts.burst
+    if question.burst_accrual:
+        burst = Burst(accrual=question.burst_accrual, credits=question.burst_credits or 0)
+    return facts.with_changes(
+        bandwidth=question.bandwidth or stated.bandwidth or facts.bandwidth,
+        iops=question.iops or stated.iops or facts.iops,
+        burst=burst,
+        price_per_hour=facts.price_per_hour if stated.price_per_hour is None else stated.price_per_hour,
+    )
 
 
 def candidates(
-    question: Question, site: Site, runs: Sequence[Record], probes: Sequence[Record]
+    question: Question,
+    site: Site,
+    configured: Sequence[StorageFacts],
+    runs: Sequence[Record],
+    probes: Sequence[Record],
 ) -> list[Candidate]:
     if runs or probes:
         found = _measured(runs, probes)
     elif (question.bandwidth or question.iops) and not question.storage:
         found = [Candidate("the spec sheet", StorageFacts())]
     else:
-        found = [
-            Candidate(name, StorageFacts(name=name, kind=entry.kind, stand_in=entry.stand_in))
-            for name, entry in site.storages.items()
-        ]
+        found = [Candidate(facts.name or facts.kind, facts) for facts in configured]
     if question.storage:
         names = [each.facts.name or each.name for each in found]
         found = [each for each, name in zip(found, names, strict=True) if name == question.storage]
@@ -89,4 +92,7 @@ def candidates(
         ours = all(record.site in (None, site.name) for record in each.records)
         return site.storages.get(each.facts.name or "") if ours else None
 
-    return [Candidate(each.name, _restated(each.facts, spec(each), question), each.records) for each in found]
+    return [
+        Candidate(each.name, _with_current_limits(each.facts, spec(each), question), each.records)
+        for each in found
+    ]

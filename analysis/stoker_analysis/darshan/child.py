@@ -1,4 +1,4 @@
-"""The process that reads logs: requests in, and a line of JSON out before each log and after each request."""
+"""Reads logs in a child process. It prints a line of JSON before each log and after each request."""
 
 import hashlib
 import json
@@ -11,11 +11,11 @@ from pathlib import Path
 from stoker.errors import SetupError
 from stoker_analysis.darshan.header import DAMAGED, checked_log
 from stoker_analysis.darshan.reader import Log, read_log
-from stoker_analysis.darshan.summary import Request, Summary
+from stoker_analysis.darshan.summary import Summary, SummaryRequest
 from stoker_analysis.darshan.totals import add_up
 from stoker_analysis.words import printable
 
-_MOST_SECONDS_A_LOG = 900
+_MAX_SECONDS_PER_LOG = 900
 
 
 def _say(**message: object) -> None:
@@ -23,13 +23,13 @@ def _say(**message: object) -> None:
 
 
 def _announce(path: str | None) -> None:
-    """So that the parent knows which log to blame if this process dies or hangs."""
+    """Tells the parent which log is being read, so that it knows the cause if this process dies or hangs."""
     _say(reading=path)
-    signal.alarm(_MOST_SECONDS_A_LOG if path else 0)
+    signal.alarm(_MAX_SECONDS_PER_LOG if path else 0)
 
 
 def summary_of(
-    request: Request, scratch: Path, about_to_read: Callable[[str | None], None] = lambda _: None
+    request: SummaryRequest, scratch: Path, about_to_read: Callable[[str | None], None] = lambda _: None
 ) -> Summary:
     logs: dict[bytes, Log] = {}  # by content, so that a log beside its own .gz counts once
     unreadable = []
@@ -52,4 +52,8 @@ def summary_of(
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     for each in json.load(sys.stdin):
-        _say(summary=summary_of(Request.model_construct(**each), Path(sys.argv[1]), _announce).model_dump())
+        _say(
+            summary=summary_of(
+                SummaryRequest.model_construct(**each), Path(sys.argv[1]), _announce
+            ).model_dump()
+        )

@@ -1,19 +1,19 @@
-"""I/O over time, in equal slices."""
+"""Works out a job's I/O over time, in equal slices."""
 
 import math
 
 import numpy as np
 
-from stoker_analysis.darshan.job import Job
+from stoker_analysis.darshan.job import DarshanJob
 from stoker_analysis.darshan.reader import Array
-from stoker_analysis.darshan.summary import Timeline
+from stoker_analysis.darshan.summary import IoTimeline
 
 _SLICES = 100
 _MOST_ROWS = 64
 
 
 def spread(row: Array, start: Array, end: Array, size: Array, rows: int, slices: int) -> Array:
-    """Bytes by row and slice, each span's spread evenly from its start to its end, both counted in slices."""
+    """Returns bytes by row and slice. Each span is spread evenly from its start to its end, both counted in slices."""
     first, last = (np.minimum(time.astype(int), slices - 1) for time in (start, end))
     within = first == last
     rate = np.where(within, 0, size / np.where(within, 1, end - start))
@@ -28,7 +28,7 @@ def spread(row: Array, start: Array, end: Array, size: Array, rows: int, slices:
     return total
 
 
-def timeline(job: Job) -> Timeline | None:
+def timeline(job: DarshanJob) -> IoTimeline | None:
     origin_s = min(log.start_s for log in job.logs)
     placed = [(log, first) for log, first in zip(job.logs, job.first_ranks, strict=True) if len(log.spans)]
     seconds = max((log.start_s - origin_s + log.spans["end"].max() for log, _ in placed), default=0)
@@ -52,7 +52,7 @@ def timeline(job: Job) -> Timeline | None:
             table = spread(row, start, np.maximum(start, end), spans["bytes"], rows + 1, _SLICES)
             moved[write] += table[:-1] + np.outer(shares, table[-1])
     rates = moved / slice_s
-    return Timeline(
+    return IoTimeline(
         source=" and ".join(dict.fromkeys(log.spans_source for log, _ in placed)),
         slice_s=slice_s,
         read_bytes_per_s=rates[0].sum(axis=0).round().tolist(),

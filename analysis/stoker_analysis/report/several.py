@@ -1,4 +1,4 @@
-"""Several records on one page: scaling, comparisons, and a line for each."""
+"""Presents several records on one page: scaling, comparisons, and a line for each record."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from stoker_analysis.report.blocks import Block, Bullets, Page, Section, Table, 
 from stoker_analysis.report.context import payback_text
 from stoker_analysis.report.probes import probe_report
 from stoker_analysis.report.single import verdict_of
-from stoker_analysis.scaling import KNEE_EFFICIENCY, Curve, Point, measured
+from stoker_analysis.scaling import KNEE_EFFICIENCY, Curve, ScalingPoint, measured
 from stoker_analysis.staging import payback
 from stoker_analysis.words import CAUSES, count, percent, shown, some
 
-_CURVES_A_PLOT = 6
+_CURVES_PER_PLOT = 6
 _MOST_BARS = 40
 _MOST_ROWS = 500
 
@@ -38,18 +38,24 @@ def _scaling_plots(curves: Sequence[Curve]) -> list[Block]:
         points = curve.points
         gpus = [point.gpus for point in points]
         spread = [point.spread for point in points]
-        rates.append(plots.Series(curve.label, gpus, [point.samples_per_s for point in points], spread))
+        rates.append(plots.PlotSeries(curve.label, gpus, [point.samples_per_s for point in points], spread))
         rates.append(
-            plots.Series("ideal" if curve is curves[-1] else "", gpus, curve.ideal_samples_per_s, guide=True)
+            plots.PlotSeries(
+                "ideal" if curve is curves[-1] else "", gpus, curve.ideal_samples_per_s, guide=True
+            )
         )
-        shares.append(plots.Series(curve.label, gpus, [100 * share for share in curve.efficiency]))
+        shares.append(plots.PlotSeries(curve.label, gpus, [100 * share for share in curve.efficiency]))
         if len(traced := [point for point in points if point.darshan_read_s is not None]) > 1:
             gpus = [point.gpus for point in traced]
-            times.append(plots.Series(f"{curve.label}: reads", gpus, [p.darshan_read_s or 0 for p in traced]))
             times.append(
-                plots.Series(f"{curve.label}: metadata", gpus, [p.darshan_metadata_s or 0 for p in traced])
+                plots.PlotSeries(f"{curve.label}: reads", gpus, [p.darshan_read_s or 0 for p in traced])
             )
-    caption = "Dashed: the smallest run's rate for each GPU, kept up. Whiskers span the repeats."
+            times.append(
+                plots.PlotSeries(
+                    f"{curve.label}: metadata", gpus, [p.darshan_metadata_s or 0 for p in traced]
+                )
+            )
+    caption = "Dashed: the smallest run's rate per GPU, times the GPUs. Whiskers span the repeats."
     knee = {"knee": 100 * KNEE_EFFICIENCY}
     drawn: list[Block] = [
         plots.lines("Throughput against GPUs", "GPUs", "samples/s", rates, caption=caption),
@@ -57,22 +63,22 @@ def _scaling_plots(curves: Sequence[Curve]) -> list[Block]:
     ]
     if times:
         drawn.append(
-            plots.lines("Time in I/O calls, from Darshan", "GPUs", "seconds a rank", times, log_x=True)
+            plots.lines("Time in I/O calls, from Darshan", "GPUs", "seconds per rank", times, log_x=True)
         )
     return drawn
 
 
 def _scaling(curves: Sequence[Curve]) -> Section:
-    said = Bullets([_curve_text(curve) for curve in curves])
-    batches = [curves[start : start + _CURVES_A_PLOT] for start in range(0, len(curves), _CURVES_A_PLOT)]
+    texts = Bullets([_curve_text(curve) for curve in curves])
+    batches = [curves[start : start + _CURVES_PER_PLOT] for start in range(0, len(curves), _CURVES_PER_PLOT)]
     drawn = [plot for batch in batches[:8] for plot in _scaling_plots(batch)]
-    return Section("Scaling", [said, *drawn] if curves else [], [said] if curves[1:] else [])
+    return Section("Scaling", [texts, *drawn] if curves else [], [texts] if curves[1:] else [])
 
 
-def _side_by_side(points: Sequence[Point], comparisons: Sequence[Comparison]) -> Section:
+def _side_by_side(points: Sequence[ScalingPoint], comparisons: Sequence[Comparison]) -> Section:
     if not comparisons:
         return Section("Side by side", [])
-    said = Bullets([each.text for each in comparisons[:_MOST_BARS]])
+    texts = Bullets([each.text for each in comparisons[:_MOST_BARS]])
     gpus = comparisons[0].gpus
     drawn = [point for point in points if point.gpus == gpus][:_MOST_BARS]
     plot = plots.ranking(
@@ -83,10 +89,10 @@ def _side_by_side(points: Sequence[Point], comparisons: Sequence[Comparison]) ->
         [point.spread for point in drawn],
         caption="The mean of the repeats. Whiskers span them.",
     )
-    return Section("Side by side", [said, plot], [said] if comparisons[1:] else [])
+    return Section("Side by side", [texts, plot], [texts] if comparisons[1:] else [])
 
 
-def _results(points: Sequence[Point], curves: Sequence[Curve]) -> Section:
+def _results(points: Sequence[ScalingPoint], curves: Sequence[Curve]) -> Section:
     efficiency = {
         (point.label, point.gpus): share
         for curve in curves
@@ -110,12 +116,12 @@ def _results(points: Sequence[Point], curves: Sequence[Curve]) -> Section:
     return Section("Results", [Table.of_columns(columns)] if points else [], [Table.of_columns(brief)])
 
 
-def _epochs(points: Sequence[Point]) -> Section:
+def _epochs(points: Sequence[ScalingPoint]) -> Section:
     points = [point for point in points if len(point.epoch_samples_per_s) > 1]
     if not points:
         return Section("Epoch by epoch", [])
     series = [
-        plots.Series(
+        plots.PlotSeries(
             f"{p.label}, {count(p.gpus, 'GPU')}",
             range(1, len(p.epoch_samples_per_s) + 1),
             p.epoch_samples_per_s,
@@ -135,14 +141,14 @@ def _epochs(points: Sequence[Point]) -> Section:
 
 
 def _staging(records: Sequence[Record]) -> Section:
-    said = {
+    texts = {
         f"{storage_name(record)}, {record.settings.workload}, {count(record.ranks, 'GPU')}": payback_text(
             paid
         )
         for record in records
         if record.settings and measured(record) and (paid := payback(record, records))
     }
-    blocks = [Bullets([f"{name}: {text}" for name, text in said.items()])] if said else []
+    blocks = [Bullets([f"{name}: {text}" for name, text in texts.items()])] if texts else []
     return Section("Staging", blocks, blocks)
 
 
@@ -162,13 +168,13 @@ def _each(runs: Sequence[Run]) -> Section:
 
 def several_page(
     runs: Sequence[Run],
-    points: Sequence[Point],
+    points: Sequence[ScalingPoint],
     curves: Sequence[Curve],
     comparisons: Sequence[Comparison],
     unreadable: Sequence[str],
 ) -> Page:
     records = [run.record for run in runs]
-    troubles = [f"{run.folder.name}: {problem}" for run in runs if (problem := headline.trouble(run.record))]
+    failures = [f"{run.folder.name}: {problem}" for run in runs if (problem := headline.trouble(run.record))]
     answers = [each.text for each in comparisons[:1]]
     if curves:
         answers.append(_curve_text(min(curves, key=lambda curve: curve.efficiency[-1])))
@@ -194,9 +200,9 @@ def several_page(
     )
     labels = Counter(label for record in records for label in headline.caveats(record))
     caveats = [label if n == len(runs) else f"{label} in {n} of {len(runs)}" for label, n in labels.items()]
-    caveats += [f"{len(troubles)} of {len(runs)} failed or did not finish"] if troubles else []
+    caveats += [f"{len(failures)} of {len(runs)} failed or did not finish"] if failures else []
     caveats += [f"{count(len(unreadable), 'record')} unreadable"] if unreadable else []
-    left_out = [Bullets([*troubles, *unreadable][:_MOST_ROWS])] if troubles or unreadable else []
+    left_out = [Bullets([*failures, *unreadable][:_MOST_ROWS])] if failures or unreadable else []
     sections = [
         *probed,
         _scaling(curves),

@@ -1,4 +1,4 @@
-"""The sections of an acceptance test, written to be sent to a vendor."""
+"""Builds the sections of an acceptance test, written to be sent to a vendor."""
 
 from stoker.record import Record, Validation
 from stoker.units import format_number, format_rate, format_seconds
@@ -37,7 +37,9 @@ def _trials(record: Record, validation: Validation) -> Section:
     series = []
     for name, fed in (("fed", True), ("not fed", False)):
         if points := [(t.gpus, 100 * t.gpu_busy) for t in trials if t.fed == fed and t.gpu_busy is not None]:
-            series.append(plots.Series(name, [x for x, _ in points], [y for _, y in points], joined=False))
+            series.append(
+                plots.PlotSeries(name, [x for x, _ in points], [y for _, y in points], joined=False)
+            )
     if series and record.settings:
         levels = {"needed to pass": 100 * record.settings.busy_threshold}
         title = "GPU busy against GPUs"
@@ -68,7 +70,7 @@ def validation_sections(record: Record, validation: Validation) -> list[Section]
     )
     return [
         Section("What was asked", asked),
-        Section("Objections", objections, objections),
+        Section("Why it did not pass", objections, objections),
         *verdict_sections(validation.verdict),
         _trials(record, validation),
         Section("MLPerf Storage's run rules", [*notice, rules] if notice else [], notice),

@@ -1,12 +1,13 @@
-"""The kinds of storage. A new one is one file, and one line in KINDS."""
+"""Registers the kinds of storage. A new kind is one file, and one line in KINDS."""
 
 from stoker.data.source import Place, place_of
 from stoker.errors import SetupError
+from stoker.record import StorageFacts
 from stoker.schema import choices, validate
 from stoker.site import Site, expand, load_site, site_file
 from stoker.storage.base import Storage
 from stoker.storage.beeond import Beeond
-from stoker.storage.bucket import Bucket
+from stoker.storage.bucket import ObjectStore
 from stoker.storage.folder import Folder
 from stoker.storage.fuse import Fuse
 from stoker.storage.hdfs import Hdfs
@@ -19,9 +20,9 @@ KINDS: dict[str, type[Storage]] = {
     "beeond": Beeond,
     "lustre": Lustre,
     "hdfs": Hdfs,
-    "s3": Bucket,
-    "gcs": Bucket,
-    "azure": Bucket,
+    "s3": ObjectStore,
+    "gcs": ObjectStore,
+    "azure": ObjectStore,
     "fuse": Fuse,
 }
 
@@ -39,8 +40,16 @@ def storages(site: Site, where: str = "the site config") -> dict[str, Storage]:
     return found
 
 
+def configured_facts(site: Site) -> list[StorageFacts]:
+    """Returns each storage's stated facts. A plan brings nothing up, so a kind's own keys are not required."""
+    return [
+        KINDS.get(entry.kind, Storage).model_construct(**dict(entry)).stated_facts(name)
+        for name, entry in site.storages.items()
+    ]
+
+
 def load_checked_site(name: str | None) -> Site:
-    """Like `load_site`, with each storage's own keys checked too."""
+    """Loads a site as `load_site` does, and checks each storage's own keys too."""
     site = load_site(name)
     storages(site, str(site_file(name)))
     return site
@@ -55,6 +64,6 @@ def storage_named(site: Site, name: str) -> Storage:
 
 
 def find_data(site: Site, name: str) -> Place:
-    """From a name in the site's datasets, a path or a URL."""
+    """Returns where a dataset is, given its name in the site config, its path or its URL."""
     data = place_of(expand(site.datasets[name]) if name in site.datasets else name)
     return next(filter(None, (storage.origin(data) for storage in storages(site).values())), data)

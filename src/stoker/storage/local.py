@@ -1,8 +1,9 @@
-"""A disk in each node."""
+"""Uses a disk in each node."""
 
 from typing import Literal
 
 from stoker.data.staging import Layout
+from stoker.record import StorageTraits
 from stoker.storage.folder import Folder
 
 
@@ -13,5 +14,11 @@ class Local(Folder):
     def layout(self) -> Layout:
         return self.staging
 
+    @property
+    def traits(self) -> StorageTraits:
+        return StorageTraits(
+            location="nodes", limits_per_node=True, metadata_grows=True, advice_family="local"
+        )
+
     def check(self) -> None:
-        """A login node need not have the disk."""
+        """Checks nothing, because a login node need not have the disk."""
