@@ -3,20 +3,34 @@
 import pytest
 
 from stoker.measurement import Experiment, NodeLoad
+from stoker.record import StorageFacts
 from stoker_analysis.diagnosis import diagnose
 from tests.analysis import records
 from tests.support import run, write_shards
 from tests.support.causes import CAUSES, STARVED, verdict_of
 
-ADVICE = {"iops": "IOPS", "latency": "--read-threads 4", "metadata": "--pack", "decode": "would not help"}
+# For each limit, words of its evidence and of its advice.
+WORDS = {
+    "bandwidth": ("large reads give", "fully busy takes about"),
+    "iops": ("reading alone gives", "IOPS"),
+    "latency": ("four times the threads give", "--read-threads 4"),
+    "metadata": ("opening files without reading them", "--pack"),
+    "throttling": ("refused or dropped", "--read-size"),
+    "decode": ("from memory", "would not help"),
+    "straggler": ("wait for rank 1 ", "--exclude"),
+    "client": ("ranks", "more cores"),
+}
 
 
 @pytest.mark.parametrize("cause", CAUSES, ids=lambda cause: cause.__name__)
 def test_a_planted_cause_is_named_with_evidence_and_advice(cause, disk, tmp_path):
     verdict = verdict_of(cause, disk, tmp_path / "out")
     assert verdict.limit == CAUSES[cause], verdict.evidence
-    assert ADVICE.get(verdict.limit, "") in " ".join(verdict.advice)
-    assert verdict.limit != "straggler" or "wait for rank" in verdict.evidence[1]
+    if verdict.limit == "none":
+        assert verdict.advice == []
+    else:
+        evidence, advice = WORDS[verdict.limit]
+        assert evidence in verdict.evidence[1] and advice in " ".join(verdict.advice)
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +74,7 @@ def test_the_storage_is_blamed_only_when_nothing_else_explains_the_run(starved, 
     ("kind", "text"), [("lustre", "OSTs"), ("hdfs", "DataNodes"), ("s3", "cache in front")]
 )
 def test_advice_is_particular_to_the_storage(starved, kind, text):
-    record = with_rates(starved).with_changes(storage=starved.storage.with_changes(kind=kind))
+    record = with_rates(starved).with_changes(storage=StorageFacts(kind=kind))
     assert text in " ".join(diagnose(record).advice)
 
 

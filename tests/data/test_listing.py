@@ -1,13 +1,11 @@
 import gzip
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
+from stoker.data import lister, listing
 from stoker.data.formats.tfrecord import frame
-from stoker.data.listing import Listing, classes, list_dataset, shard
-from stoker.data.source import ListedFile, Place, connect
 from stoker.errors import SetupError
+from tests.support.catalogs import catalog_of, files_of
 
 STRAYS = {
     ".DS_Store": b"x" * 99,
@@ -24,7 +22,7 @@ def listed(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
-    return list_dataset(connect(Place(url=str(folder))), str(folder))
+    return catalog_of(folder)
 
 
 def test_shards_are_known_by_content_and_strays_are_ignored(tmp_path):
@@ -34,20 +32,20 @@ def test_shards_are_known_by_content_and_strays_are_ignored(tmp_path):
         "packed.gz": gzip.compress(frame(b"3")),
     }
     found = listed(tmp_path, {**shards, **STRAYS, "empty.tfrecord": b""})
-    assert (found.format, [entry.name for entry in found.files]) == ("tfrecord", sorted(shards))
+    assert (found.format, sorted(entry.name for entry in files_of(found))) == ("tfrecord", sorted(shards))
     assert found.ignored == len(STRAYS) + 1
 
 
 def test_a_damaged_shard_stays_in_the_dataset_so_that_it_fails(tmp_path):
     found = listed(tmp_path, {"train-1": frame(b"1"), "train-2": b"garbage where a header should be"})
-    assert len(found.files) == 2
+    assert found.files == 2
 
 
 def test_class_folders_take_any_case_of_extension(tmp_path):
     images = {"n01/a.JPEG": b"1", "n01/b.jpg": b"1", "n02/c.Png": b"1"}
     found = listed(tmp_path, {**images, **STRAYS, "overview.png": b"1"})
-    assert [entry.name for entry in found.files] == list(images)
-    assert classes(found.files) == ["n01", "n02"]
+    assert [entry.name for entry in files_of(found)] == list(images)
+    assert found.classes() == ["n01", "n02"]
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):
@@ -55,7 +53,7 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     (tmp_path / "subset").mkdir()
     (tmp_path / "subset/n01").symlink_to(tmp_path / "all/n01")
     (tmp_path / "all/n01/up").symlink_to(tmp_path)
-    assert [entry.name for entry in listed(tmp_path / "subset", {}).files] == ["n01/a.jpg"]
+    assert [entry.name for entry in files_of(listed(tmp_path / "subset", {}))] == ["n01/a.jpg"]
 
 
 def test_a_folder_of_strays_is_no_dataset(tmp_path):
@@ -63,14 +61,19 @@ def test_a_folder_of_strays_is_no_dataset(tmp_path):
         listed(tmp_path, STRAYS)
 
 
-@given(
-    st.lists(st.integers(1, 1000), min_size=5, max_size=40),
-    st.integers(1, 5),
-    st.sampled_from(["tfrecord", "jpeg"]),
-)
-def test_every_file_goes_to_one_rank_and_the_shards_are_even(sizes, ranks, file_format):
-    files = [ListedFile(str(number), size) for number, size in enumerate(sizes)]
-    shards = shard(Listing(file_format, files), ranks)
-    assert all(shards) and sorted(entry for each in shards for entry in each) == sorted(files)
-    loads = [sum(entry.size for entry in each) for each in shards]
-    assert max(loads) - min(loads) <= max(sizes)
+def test_the_catalog_does_not_depend_on_how_the_work_was_split(tmp_path, monkeypatch):
+    """There are enough folders for a second process, and one is too large for a task."""
+    images = {f"train/n{number % 150:03}/{number}.jpg": b"1" * number for number in range(1, 400)}
+    images |= {f"flat/{number}.jpg": b"1" for number in range(1200)}
+    monkeypatch.setattr(lister, "PART_FILES", 500)
+    found = listed(tmp_path, images)
+    assert sorted(files_of(found)) == sorted((name, len(content)) for name, content in images.items())
+    assert max(part.files for part in found.parts) == 500
+    monkeypatch.setattr(listing, "MAX_PROCESSES", 1)
+    assert files_of(catalog_of(tmp_path)) == files_of(found)
+    assert files_of(found.in_name_order(found.folder)) == sorted(files_of(found))
+
+
+def test_a_damaged_shard_is_known_by_its_siblings_in_other_folders(tmp_path):
+    shards = {f"{number:02}/data": frame(b"1") for number in range(16)}
+    assert listed(tmp_path, {**shards, "16/data": b"garbage where a header should be"}).files == 17

@@ -10,14 +10,15 @@ import pytest
 from stoker.cluster import allocation
 from stoker.cluster.nodes import connect
 from stoker.data import staging
-from stoker.data.listing import Listing
-from stoker.data.source import ListedFile, place_of
+from stoker.data.dealing import Deal
+from stoker.data.source import place_of
 from stoker.data.staging import Method, StagingSource
 from stoker.errors import SetupError, StokerError
 from stoker.log import Every
 from stoker.storage.folder import Folder
 from tests.storage.rig import FILES, SAMPLES, Rig, contents, wait_for
 from tests.support import need, servers
+from tests.support.catalogs import made_up
 from tests.support.servers import flaky, shared
 
 
@@ -40,14 +41,14 @@ def agent(*among):
         yield nodes
 
 
-def cargo(rig, origin=None, sizes=None, timeout_s=60):
+def source_of(rig, origin=None, sizes=None, timeout_s=60):
     sizes = sizes or {name: len(content) for name, content in rig.original.items()}
-    listing = Listing("tfrecord", [ListedFile(*pair) for pair in sorted(sizes.items())])
-    listing.save(listing_file := rig.folder / f"{os.urandom(4).hex()}.json")
+    catalog = made_up("tfrecord", sizes)
+    deal_file = Deal(catalog=catalog, ranks=1).save(rig.folder / f"{os.urandom(4).hex()}.json")
     return StagingSource(
         origin=place_of(str(origin or rig.data)),
-        listing_file=listing_file,
-        bytes=listing.bytes,
+        deal_file=deal_file,
+        bytes=catalog.bytes,
         timeout_s=timeout_s,
     )
 
@@ -65,7 +66,7 @@ def test_a_large_and_small_files_pass_unchanged_from_each_kind_to_the_next(rig, 
 
     with agent(*remote) as nodes:
         for origin, target in zip(route, route[1:], strict=False):
-            staged = staging.stage(nodes, cargo(rig, origin), place_of(str(target)), Method())
+            staged = staging.stage(nodes, source_of(rig, origin), place_of(str(target)), Method())
             assert (staged.files, staged.bytes) == (FILES + 1, rig.bytes + 20_000_001)
 
     assert contents(rig.store) == rig.original
@@ -74,7 +75,7 @@ def test_a_large_and_small_files_pass_unchanged_from_each_kind_to_the_next(rig, 
 def test_every_refusal_of_a_read_a_write_or_a_read_back_is_counted(rig, s3):
     url, target = s3.upload(rig.data), f"{s3.url}/{rig.prefix}"
     with flaky(s3, share=0.25) as front, agent(front) as nodes:
-        staged = staging.stage(nodes, cargo(rig, url), place_of(target), Method())
+        staged = staging.stage(nodes, source_of(rig, url), place_of(target), Method())
     assert (staged.retries, staged.retries_hidden) == (front.refused, False)
     assert front.requests == 3 * FILES + front.refused > 3 * FILES
     assert s3.contents(target) == rig.original
@@ -82,7 +83,7 @@ def test_every_refusal_of_a_read_a_write_or_a_read_back_is_counted(rig, s3):
 
 def test_progress_is_told_in_bytes(rig, capsys):
     with agent() as nodes, mock.patch.object(staging, "Every", lambda: Every(0)):
-        staging.stage(nodes, cargo(rig), place_of(str(rig.store)), Method())
+        staging.stage(nodes, source_of(rig), place_of(str(rig.store)), Method())
     assert re.search("staged 803 kB of 803 kB.*verified 803 kB of 803 kB", capsys.readouterr().err, re.DOTALL)
 
 
@@ -98,7 +99,7 @@ def test_a_file_that_reads_back_wrong_fails_the_staging(rig, verify, damage):
         agent() as nodes,
         pytest.raises(StokerError, match="verifying train/part 5.tfrecord in .*(checksum|truncated)"),
     ):
-        staging.stage(nodes, cargo(rig), place_of(str(rig.store)), method)
+        staging.stage(nodes, source_of(rig), place_of(str(rig.store)), method)
 
 
 def test_a_later_job_copies_only_what_is_missing_or_damaged(rig, s3):
@@ -109,7 +110,7 @@ def test_a_later_job_copies_only_what_is_missing_or_damaged(rig, s3):
         with (
             flaky(s3, fault=fault) as front,
             agent(front) as nodes,
-            kept.staged(nodes, place_of(str(rig.store)), cargo(rig, url, timeout_s=1)) as (_, staged),
+            kept.staged(nodes, place_of(str(rig.store)), source_of(rig, url, timeout_s=1)) as (_, staged),
         ):
             return staged
 
@@ -139,17 +140,17 @@ def test_data_kept_in_a_bucket_serves_the_next_job(rig, s3):
 def test_neither_clean_up_nor_a_kept_folder_follows_a_link(rig):
     root = place_of(str(rig.store))
     with agent() as nodes:
-        with Folder(kind="folder", path=root.url).staged(nodes, root, cargo(rig)) as (folder, _):
+        with Folder(kind="folder", path=root.url).staged(nodes, root, source_of(rig)) as (folder, _):
             os.symlink(rig.data, f"{folder.url}/train/link")
         rig.assert_clean()
 
         kept = Folder(kind="folder", path=root.url, keep_staged=True)
-        with kept.staging_folder(nodes, root, cargo(rig)) as folder:
+        with kept.staging_folder(nodes, root, source_of(rig)) as folder:
             os.rmdir(folder.url)
             os.symlink(rig.disk, folder.url)
         with (
             pytest.raises(SetupError, match="not a folder of your own"),
-            kept.staged(nodes, root, cargo(rig)),
+            kept.staged(nodes, root, source_of(rig)),
         ):
             pass
     assert list(rig.disk.iterdir()) == []
@@ -196,7 +197,7 @@ def test_memory_does_not_grow_with_an_object(rig, s3):
         file.truncate(size)
     with agent(s3) as nodes:
         staging.stage(
-            nodes, cargo(rig, rig.store, {"huge": size}), place_of(f"{s3.url}/{rig.prefix}"), Method()
+            nodes, source_of(rig, rig.store, {"huge": size}), place_of(f"{s3.url}/{rig.prefix}"), Method()
         )
         status = f"/proc/{nodes.link.process.pid}/status"
         with open(status) as file:

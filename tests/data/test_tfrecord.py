@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from stoker.data import example
 from stoker.data.formats import tfrecord
+from stoker.data.source import Corrupt
 
 payload_lists = st.lists(st.binary(max_size=300), max_size=8)
 
@@ -55,10 +56,10 @@ def test_any_flipped_bit_or_cut_names_the_record(payloads, data):
     content = bytearray(b"".join(frames))
     which = data.draw(st.integers(0, len(frames) - 1))
     start = sum(map(len, frames[:which]))
-    with pytest.raises(tfrecord.Corrupt, match=f"offset {start} is truncated"):
+    with pytest.raises(Corrupt, match=f"offset {start} is truncated"):
         parse(content[: start + data.draw(st.integers(1, len(frames[which]) - 1))])
     content[start + data.draw(st.integers(0, len(frames[which]) - 1))] ^= 1 << data.draw(st.integers(0, 7))
-    with pytest.raises(tfrecord.Corrupt, match=f"offset {start} is corrupt"):
+    with pytest.raises(Corrupt, match=f"offset {start} is corrupt"):
         parse(content)
 
 
@@ -68,11 +69,11 @@ def test_a_record_whose_length_looks_like_gzip_is_not_gzip():
 
 
 def test_a_truncated_gzip_file_fails_even_between_records():
-    with pytest.raises(tfrecord.Corrupt, match="gzip stream is truncated"):
+    with pytest.raises(Corrupt, match="gzip stream is truncated"):
         parse(gzip.compress(tfrecord.frame(b"x"))[:-4])
 
 
 def test_a_record_past_the_limit_is_refused_from_its_header(monkeypatch):
     monkeypatch.setattr(tfrecord, "MAX_RECORD_BYTES", 10)
-    with pytest.raises(tfrecord.Corrupt, match="over the limit"):
+    with pytest.raises(Corrupt, match="over the limit"):
         parse(tfrecord.frame(bytes(11))[:12])

@@ -91,7 +91,7 @@ def test_an_adopted_mount_is_read_in_place_and_never_unmounted(rig):
 def test_what_the_kernel_does_not_call_lustre_is_not_written_to(rig):
     assert "is not lustre: the kernel says" in rig.lustre(stand_in=False).run(status=1).error
     rig.assert_clean()
-    with pytest.raises(SetupError, match="not Lustre: mend 'path', or use kind folder"):
+    with pytest.raises(SetupError, match="not Lustre: fix 'path', or use kind folder"):
         rig.lustre(path=rig.store, stand_in=False).check()
 
 

@@ -1,5 +1,6 @@
 """`stoker run` in emulation, on this machine alone."""
 
+import gzip
 import shutil
 import tempfile
 
@@ -37,7 +38,7 @@ def test_seven_unequal_files_on_three_ranks_are_read_exactly_once(tmp_path):
 @pytest.mark.parametrize("steps", [1, 2, 24])
 def test_a_short_run_gives_a_right_figure_or_says_too_short(tmp_path, steps):
     write_shards(tmp_path / "data", [4 * steps])
-    run(
+    record = run(
         tmp_path / "out",
         "--data",
         tmp_path / "data",
@@ -46,13 +47,18 @@ def test_a_short_run_gives_a_right_figure_or_says_too_short(tmp_path, steps):
         "--no-experiments",
     )
     figures = report(tmp_path / "out")
-    assert 0 < figures["samples_per_s"] <= 80
+    [epoch] = record.measurement.epochs
+    assert epoch.seconds >= steps * 0.05 and figures["samples_per_s"] == pytest.approx(
+        4 * steps / epoch.seconds
+    )
     assert figures["too_short"] == ("too short to judge" in figures["caveats"]) == (steps < 20)
-    assert figures["gpu_busy"] is None if steps == 1 else figures["gpu_busy"] > 0
+    assert figures["gpu_busy"] == (None if steps == 1 else pytest.approx((steps - 1) * 0.05 / epoch.steady_s))
 
 
 def test_the_tail_of_uneven_shards_does_not_count_against_the_storage(tmp_path):
     write_shards(tmp_path / "data", [25, 100])
+    for shard in (tmp_path / "data").iterdir():  # gzipped ones cannot be evened out
+        shard.write_bytes(gzip.compress(shard.read_bytes()))
     record = run(tmp_path / "out", "--data", tmp_path / "data", "--ranks=2", "--batch-size=1", *QUICK)
     [epoch] = record.measurement.epochs
     assert (epoch.steps, epoch.steady_steps, epoch.samples) == (100, 24, 125)

@@ -1,3 +1,4 @@
+import gzip
 import math
 import shutil
 import tempfile
@@ -6,13 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.data.listing import Listing
 from stoker.data.read_history import ReadHistory
-from stoker.data.source import ListedFile
 from stoker.record import Trial, load_record
 from stoker.workflows.validate.search import Search
 from stoker_analysis.capacity.model import Demand
 from tests.support import report, stoker, write_shards
+from tests.support.catalogs import files_of, made_up
 from tests.support.slowfs import slow_mount
 
 SMALL = ["--batch-size=1", "--step-time=0.02", "--duration=1", "--repeats=2"]
@@ -51,12 +51,12 @@ def test_a_size_whose_repeats_disagree_does_not_hold():
 
 
 def test_trials_read_no_file_twice_until_all_are_read():
-    unread = ReadHistory(Listing("tfrecord", [ListedFile(str(number), 10) for number in range(10)]), seed=0)
+    unread = ReadHistory(made_up("tfrecord", [10] * 10), seed=0)
     taken = []
     for files, size in ((3, 0), (1, 35), (3, 0), (2, 0), (2, 0)):
         listing, read_since = unread.take(files, size)
         unread.done(listing.bytes // 2)
-        taken.append((set(listing.files), read_since))
+        taken.append((set(files_of(listing)), read_since))
     assert len(set().union(*(files for files, _ in taken[:3]))) == 10
     assert [since for _, since in taken] == [None, None, None, 20 + 15, 15 + 10]
     assert taken[3][0] < taken[0][0]
@@ -83,7 +83,7 @@ def test_on_a_throttled_device_it_finds_the_edge_and_fails_what_is_beyond(disk, 
     assert found.verdict.limit == "bandwidth"
     assert {trial.cache for trial in found.trials} == {"cold"}
     assert "not an official result" in (tmp_path / "out/report.html").read_text()
-    assert not any(rule.met for rule in found.rules if "memory" in rule.text or "5 runs" in rule.text)
+    assert [rule.met for rule in found.rules] == [True, False, False, False, False, False]
 
 
 def test_storage_that_feeds_all_that_was_tried_passes_as_a_lower_bound(disk, tmp_path):
@@ -95,10 +95,18 @@ def test_storage_that_feeds_all_that_was_tried_passes_as_a_lower_bound(disk, tmp
 
 def test_a_size_that_the_data_cannot_feed_is_given_up_and_the_smaller_still_passes(disk, tmp_path):
     write_shards(data := disk.path / tmp_path.name, [60, 1], size=114_660)
+    (second := data / "part-1.tfrecord").write_bytes(gzip.compress(second.read_bytes()))  # so none is shared
     flags = ["--batch-size=1", "--step-time=0.1", "--duration=2.6", "--repeats=2", "--gpus=1"]
     found = validate(tmp_path / "out", "--data", data, *flags)
     assert found.max_gpus == 1 and "add data" in found.answer
     assert "too small for a trial of 2 GPUs" in " ".join(load_record(tmp_path / "out").notes)
+
+
+def test_more_gpus_than_files_can_be_validated(disk, tmp_path):
+    write_shards(data := disk.path / tmp_path.name, [130], size=20_000)
+    flags = ["--batch-size=1", "--step-time=0.1", "--duration=2.6", "--repeats=2", "--gpus=3", "--max-gpus=3"]
+    found = validate(tmp_path / "out", "--data", data, *flags)
+    assert found.passed and [trial.gpus for trial in found.trials] == [3, 3]
 
 
 def test_clients_that_run_out_are_not_blamed_on_the_storage(disk, tmp_path):

@@ -17,6 +17,7 @@ from stoker.record import Mount, Node
 from stoker.units import format_size
 
 MAX_REMOVING_NODES = 32  # each of them reads through the folders that they share out
+_REMOVE = ["rm", "-rf", "--one-file-system"]
 _SECRET = re.compile(r"((?:secret|password|passwd|token|key|sas)\w*=)[^,]*", re.IGNORECASE)
 
 
@@ -125,14 +126,10 @@ def make_folder(path: str) -> None:
 
 
 @contextmanager
-def own_folder(path: str, what: str | None = None, command: str | None = None) -> Iterator[None]:
-    """Makes a new folder, and removes it afterwards.
-
-    `what` and `command` are for the message if it is left, where its path and `rm` would not serve.
-    """
+def own_folder(path: str) -> Iterator[None]:
+    """Makes a new folder, and removes it afterwards."""
     make_folder(path)
-    removal = command or ["rm", "-rf", "--one-file-system", path]
-    with cleanup.owned(what or path, removal, cleanup.Call.of(remove_own, path)):
+    with cleanup.owned(path, [*_REMOVE, path], cleanup.Call.of(remove_own, path)):
         yield
 
 
@@ -148,10 +145,15 @@ def _remove_part_then_rest(path: str, parts: int) -> None:
 
 
 @contextmanager
-def own_shared_folder(path: str, nodes: int, what: str | None = None, command: str | None = None) -> Iterator[None]:
-    """Is to be held on all nodes. The first makes a folder that they share, and each removes a part of it."""
+def own_shared_folder(
+    path: str, nodes: int, what: str | None = None, command: str | None = None
+) -> Iterator[None]:
+    """Held on all nodes, it has the first make a folder that they share, and each remove a part of it afterwards.
+
+    `what` and `command` are for the message if it is left, where its path and `rm` would not serve.
+    """
     helpers = min(nodes, MAX_REMOVING_NODES)
-    command = command or shlex.join(["rm", "-rf", "--one-file-system", path])
+    command = command or shlex.join([*_REMOVE, path])
     if agent.index() == 0:
         make_folder(path)
         with cleanup.owned(what or path, command, cleanup.Call.of(_remove_part_then_rest, path, helpers)):

@@ -34,9 +34,11 @@ class _Remover:
         with suppress(OSError), _opened(name, parent) as folder, os.scandir(folder) as entries:
             taking, first = threading.Lock(), list(itertools.islice(entries, THREADS * self._parts))
             if len(first) < THREADS * self._parts:
-                for entry in first:
-                    if entry.is_dir(follow_symlinks=False):
-                        self.empty(entry.name, folder)
+                for entry in [entry for entry in first if entry.is_dir(follow_symlinks=False)]:
+                    first.remove(entry)
+                    self.empty(entry.name, folder)
+                    with suppress(OSError):  # the node that finishes it last succeeds
+                        os.rmdir(entry.name, dir_fd=folder)
             mine = (
                 entry
                 for entry in itertools.chain(first, entries)
@@ -52,7 +54,7 @@ class _Remover:
                 for entry in iter(take, None):
                     self._remove(entry, folder)
 
-            self._run(work, THREADS if len(first) > 1 else 1)
+            self._run(work, min(THREADS, len(first)))
 
     def _run(self, work: Callable[[], None], count: int) -> None:
         """Its threads cannot keep the process from exiting, as a pool's would on a storage that hangs."""

@@ -47,7 +47,7 @@ class Caches(Frozen):
 
 
 def evict(paths: Iterable[str]) -> None:
-    """Drops files from the page cache. It needs no root, and works on other people's files. A file that cannot be opened is left."""
+    """Drops files from the page cache, other people's too, with no root. A file that cannot be opened is left."""
     for path in paths:
         if (descriptor := _libc().open(os.fsencode(path), os.O_RDONLY | os.O_NONBLOCK)) >= 0:
             with suppress(OSError):

@@ -11,7 +11,6 @@ from stoker.data.source import Place
 from stoker.data.sources import retry
 from stoker.errors import Cancelled, SetupError, StokerError
 from stoker.job.journal import Journal
-from stoker.record import StorageFacts
 from stoker.site import Site
 from stoker.storage.base import Storage
 from stoker.storage.counting import EpochCounters
@@ -46,7 +45,7 @@ def on_nodes(
 
 
 def bring_up(journal: Journal, nodes: Nodes, stack: ExitStack, storage: Storage, name: str | None) -> Place:
-    journal.update(storage=StorageFacts(name=name, kind=storage.kind, stand_in=storage.stand_in))
+    journal.update(storage=storage.stated_facts(name))
     with journal.stage("bringing up the storage"):
         root = stack.enter_context(storage.up(nodes))
 

@@ -71,12 +71,11 @@ class Storage(StorageSpec):
             yield folder
 
     def own_folder(self, nodes: Nodes, folder: Place) -> AbstractContextManager[object]:
-        makers = self.makers(nodes)
-        return (
-            makers.hold(urls.own_prefix, folder)
-            if folder.scheme
-            else makers.hold(host.own_folder, folder.url)
-        )
+        if folder.scheme:
+            return self.makers(nodes).hold(urls.own_prefix, folder)
+        if self.layout == "spread":
+            return nodes.hold(host.own_shared_folder, folder.url, len(nodes.chosen))
+        return nodes.hold(host.own_folder, folder.url)
 
     def makers(self, nodes: Nodes) -> Nodes:
         """Returns the nodes that must make a folder so that all nodes have it."""

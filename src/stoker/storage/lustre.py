@@ -53,7 +53,7 @@ class Lustre(Mounted):
         if self.path:
             host.require_folder(path := expand(self.path))
             if not self.stand_in and (found := host.mount_of(path)).type != "lustre":
-                raise SetupError(f"{path} is on {found.type}, not Lustre: mend 'path', or use kind folder")
+                raise SetupError(f"{path} is on {found.type}, not Lustre: fix 'path', or use kind folder")
         elif self.sudo:
             commands.require("sudo", "install it, or give the 'path' of a mount that is there")
         elif os.geteuid() and not self.stand_in:
@@ -192,7 +192,7 @@ class Lustre(Mounted):
         source, name = expand(self.source or ""), os.path.basename(folder.url)
         mount = f"mount=$(mktemp -d) && sudo mount -t lustre {shlex.quote(source)} $mount"
         removal = f"{mount} && rm -rf $mount/{name} && sudo umount $mount"
-        return nodes.first.hold(host.own_folder, folder.url, f"{source}/{name}", removal)
+        return nodes.hold(host.own_shared_folder, folder.url, len(nodes.chosen), f"{source}/{name}", removal)
 
 
 def _unmount(mount: str, umount: list[str]) -> None:

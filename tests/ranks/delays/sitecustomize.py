@@ -54,7 +54,7 @@ def plant():
         tuned = after(tune, found := losses(), tf.shape(found))
         return after(lambda: delay("compute"), tuned)
 
-    wrap(horovod.TrainingStep, "feed", next_epoch)
+    wrap(horovod.HorovodStep, "feed", next_epoch)
     wrap(Meter, "open", lambda work: delay("read", DELAY_S / batch_size) or work())
     wrap(models, "image_from_file", decode)
     wrap(device_feed, "copy_to", lambda work: delay("copy") or work())

@@ -1,0 +1,119 @@
+"""What every loader must do. A new one is tested by being registered."""
+
+import os
+import threading
+from typing import get_args
+
+import pytest
+
+from stoker.data.formats import format_named
+from stoker.data.loaders import loader_named
+from stoker.data.source import Place, connect
+from stoker.errors import SetupError, StokerError
+from stoker.record import Settings
+from stoker.workload import LoaderName
+from tests.support import write_shards
+from tests.support.catalogs import catalog_of, files_of
+from tests.support.slowfs import slow_mount
+
+
+@pytest.fixture(params=get_args(LoaderName))
+def loader_of(request):
+    def make(folder, **settings):
+        settings = Settings(workload="", **{"batch_size": 7, **settings})
+        found, source = catalog_of(folder), connect(Place(url=str(folder)), settings.direct)
+        extents = [file.whole for file in files_of(found)]
+        loader = loader_named(request.param)(source, extents, format_named(found.format), settings, keep=True)
+        loader.prepare()
+        return loader
+
+    return make
+
+
+def epoch(loader, seed=0):
+    return [content for batch in loader.batches([seed]) for _, content in batch]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"read_threads": 1, "read_bytes": 512},
+        {"read_threads": 16, "prefetch": 1, "shuffle_buffer": 20},
+        {"shuffle": "records"},
+        {"direct": True, "read_bytes": 5000},
+        {"direct": True, "shuffle": "records"},
+    ],
+    ids=str,
+)
+def test_every_sample_once_and_nothing_past_the_end(loader_of, tmp_path, settings):
+    payloads = write_shards(tmp_path, [31, 1, 0, 18])
+    loader = loader_of(tmp_path, **settings)
+    for seed in (0, 1):
+        assert sorted(epoch(loader, seed)) == sorted(payloads)
+    assert loader.bytes == 2 * sum(file.stat().st_size for file in tmp_path.iterdir())
+
+
+def test_batches_are_full_but_for_the_last(loader_of, shards):
+    assert [len(batch) for batch in loader_of(shards, batch_size=150).batches([0])] == [150, 150, 100]
+
+
+@pytest.mark.parametrize("settings", [{"shuffle_buffer": 50}, {"shuffle": "records"}], ids=str)
+def test_the_order_is_shuffled_and_follows_the_seed(loader_of, tmp_path, settings):
+    payloads = write_shards(tmp_path, [200])
+    loader = loader_of(tmp_path, read_threads=1, **settings)
+    assert payloads != epoch(loader, 0) == epoch(loader, 0) != epoch(loader, 1)
+
+
+def test_reads_have_the_size_asked_for_and_are_all_timed(loader_of, tmp_path):
+    write_shards(tmp_path, [64], size=4096 - 16)
+    loader = loader_of(tmp_path, read_bytes=16384, read_threads=1)
+    epoch(loader)
+    [meter] = loader.meters
+    assert (meter.sizes[14], sum(meter.sizes), sum(meter.read_latency), sum(meter.open_latency)) == (
+        16,
+        16,
+        16,
+        1,
+    )
+
+
+@pytest.mark.parametrize("shuffle", ["files", "records"])
+@pytest.mark.parametrize(("cut", "word"), [(False, "corrupt"), (True, "truncated")])
+def test_damage_names_the_file_and_the_offset(loader_of, shards, shuffle, cut, word):
+    with (shards / "part-2.tfrecord").open("r+b") as file:
+        file.seek(3 * 1016 + 500)
+        file.truncate() if cut else file.write(b"damage")
+    with pytest.raises(StokerError, match=f"part-2.tfrecord: the record at offset 3048 is {word}"):
+        epoch(loader_of(shards, shuffle=shuffle))
+
+
+def test_a_file_that_shrinks_or_goes_after_the_listing_fails(loader_of, shards):
+    loader = loader_of(shards)
+    os.truncate(shards / "part-1.tfrecord", 1016)
+    with pytest.raises(StokerError, match="part-1.tfrecord: truncated at offset 1016"):
+        epoch(loader)
+    (shards / "part-1.tfrecord").unlink()
+    with pytest.raises(StokerError, match="cannot read part-1.tfrecord"):
+        epoch(loader)
+
+
+def test_direct_reading_is_refused_where_it_is_not_supported():
+    with pytest.raises(SetupError, match="does not support O_DIRECT"):
+        connect(Place(url="/proc"), direct=True).open("version")
+
+
+def test_stopping_early_leaves_no_thread_and_no_open_file(loader_of, shards):
+    before = threading.active_count(), len(os.listdir("/proc/self/fd"))
+    batches = loader_of(shards, shuffle="records").batches([0])
+    next(batches)
+    batches.close()
+    assert (threading.active_count(), len(os.listdir("/proc/self/fd"))) <= before
+
+
+def test_a_read_that_hangs_is_named(loader_of, shards):
+    with (
+        slow_mount(shards, read_s=60, only="part-3") as mount,
+        pytest.raises(StokerError, match="reading part-3.tfrecord has hung for 1 s"),
+    ):
+        epoch(loader_of(mount, read_timeout_s=1))

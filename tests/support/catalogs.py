@@ -1,0 +1,38 @@
+"""Catalogs and deals, made with no job."""
+
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+from stoker.data.catalog import write_catalog
+from stoker.data.dealing import Dealer
+from stoker.data.listing import list_here
+from stoker.data.source import ListedFile, Place
+
+_folders = []  # removed when the tests end
+
+
+def _new_folder():
+    _folders.append(tempfile.TemporaryDirectory())
+    return Path(_folders[-1].name)
+
+
+def catalog_of(folder):
+    return list_here(Place(url=str(folder)), _new_folder())
+
+
+def made_up(file_format, sizes):
+    """`sizes` is a list, or a dict by name."""
+    named = sizes if isinstance(sizes, dict) else {f"{number:06}": size for number, size in enumerate(sizes)}
+    return write_catalog(_new_folder(), file_format, [ListedFile(*pair) for pair in named.items()], "made-up")
+
+
+def files_of(catalog):
+    return list(catalog.read(0, catalog.files))
+
+
+def deal_of(folder, ranks, threads=1):
+    """Indexes in this process, as the agent of a lone node would."""
+    nodes = SimpleNamespace(dry_run=False, chosen=[0], call=lambda function, *args: {"": function(*args)})
+    nodes.within = lambda _: nodes
+    return Dealer(nodes, Place(url=str(folder)), 60, threads).deal(catalog_of(folder), ranks)
