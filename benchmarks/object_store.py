@@ -16,9 +16,10 @@ from statistics import median
 from stoker.cluster import allocation
 from stoker.cluster.nodes import connect as connect_nodes
 from stoker.data import staging, watchdog
+from stoker.data.dealing import Deal
 from stoker.data.formats import tfrecord
-from stoker.data.listing import list_dataset
-from stoker.data.loaders.tensorflow import Reader
+from stoker.data.listing import list_here
+from stoker.data.loaders.tensorflow import TensorFlowLoader
 from stoker.data.source import URL_READ_BYTES, Place, connect, place_of
 from stoker.data.sources import posix
 from stoker.record import Settings
@@ -32,15 +33,14 @@ THREADS = watchdog.THREADS
 
 def contestants(server, nodes, prefix, work):
     place = place_of(f"{server.url}/{prefix}")
-    listing = list_dataset(connect(place), place.url)
+    listing = list_here(place, work)
+    extents = Deal(catalog=listing, ranks=1).share(0)
     target = work / "copy"
 
     def stage():
-        list_dataset(connect(place), place.url).save(work / "files.json")  # rclone has to list too
-        cargo = staging.StagingSource(
-            origin=place, listing_file=work / "files.json", bytes=listing.bytes, timeout_s=300
-        )
-        return staging.stage(nodes, cargo, Place(url=str(target)), staging.Method()).bytes
+        deal = Deal(catalog=list_here(place, work), ranks=1).save(work / "deal")  # rclone has to list too
+        source = staging.StagingSource(origin=place, deal_file=deal, bytes=listing.bytes, timeout_s=300)
+        return staging.stage(nodes, source, Place(url=str(target)), staging.Method()).bytes
 
     def rclone():
         access = ["--s3-provider=Other", "--s3-env-auth", f"--s3-endpoint={server.keys['endpoint']}"]
@@ -52,7 +52,7 @@ def contestants(server, nodes, prefix, work):
 
     def read():
         settings = Settings(workload="", batch_size=64, read_bytes=URL_READ_BYTES, read_threads=THREADS)
-        reader = Reader(connect(place), listing.files, listing.format, settings)
+        reader = TensorFlowLoader(connect(place), extents, tfrecord.FORMAT, settings)
         assert sum(map(len, reader.batches([0]))) * len(SAMPLE) == reader.bytes
         return reader.bytes
 
@@ -61,7 +61,7 @@ def contestants(server, nodes, prefix, work):
             return len(server.client.get(f"{prefix}/{entry.name}").bytes())
 
         with ThreadPoolExecutor(THREADS) as pool:
-            return sum(pool.map(fetch, listing.files))
+            return sum(pool.map(fetch, extents))
 
     def rate(contestant):
         target.mkdir()

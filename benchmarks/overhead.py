@@ -1,7 +1,6 @@
-"""What Stoker itself costs: the loop, start-up, memory, listing, and its commands' own start. usage: [PART...]"""
+"""What Stoker itself costs: the loop, start-up, memory, and its commands' own start. usage: [PART...]"""
 
 import itertools
-import os
 import sys
 import tempfile
 import time
@@ -9,14 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from statistics import median
 
-from benchmarks.timing import cost
 from tests.support import ROOT, command, run, write_shards
-
-LIST = """import sys, pathlib
-from stoker.data.listing import Listing, list_dataset, shard
-from stoker.data.source import Place, connect
-list_dataset(connect(Place(url=sys.argv[1])), "").save(saved := pathlib.Path(sys.argv[1] + ".json"))
-shard(Listing.load(saved), 64)"""
 
 
 def measured(data, *flags):
@@ -60,28 +52,10 @@ def start_and_memory(scratch):
         )
 
 
-def listing(scratch):
-    made = 0
-    for files in (130_000, 1_300_000):
-        for folder in range(made // 1300, files // 1300):
-            os.makedirs(path := scratch / f"many/n{folder:08}")
-            for number in range(1300):
-                with open(f"{path}/n{folder:08}_{number}.JPEG", "wb") as file:
-                    file.truncate(110_000)
-        made = files
-        ours, peer = (
-            cost(sys.executable, "-c", LIST, scratch / "many"),
-            cost("find", scratch / "many", "-size", "+1"),
-        )
-        print(
-            f"| Listing and sharding {files:,} files | {ours}; {ours.wall_s / peer.wall_s:.1f} x find | 1 GB |"
-        )
-
-
 print("| | Found | Target |\n|---|---|---|")
 print(f"| stoker --help | {wall_s('stoker', '--help'):.2f} s | 0.3 s |")
 print(f"| env/run, over a bare command | {wall_s(ROOT / 'env/run', 'true') - wall_s('true'):.3f} s | 0.2 s |")
 with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
-    for part in (loop, start_and_memory, listing):
+    for part in (loop, start_and_memory):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part(Path(scratch))

@@ -1,15 +1,19 @@
-"""The reader on cached files, against fio and, if `dlio_benchmark` is on the path, against DLIO."""
+"""The reader on cached files, against fio, a bare loop and, if `dlio_benchmark` is on the path, against DLIO."""
 
 import json
+import mmap
 import shutil
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks.timing import cost
+from fastcrc.crc32 import iscsi
+
+from benchmarks.timing import cost, processor
 from tests.support import command, run, stoker
 
-REPEATS, EPOCHS = 5, 3
+REPEATS, EPOCHS = 7, 5
 FLAT_OUT = ["--step-time=0", "--cache=warm", "--no-experiments"]
 
 
@@ -20,18 +24,35 @@ def fio_rate(data, read_size):
     return json.loads(done.stdout[done.stdout.index("{") :])["jobs"][0]["read"]["bw_bytes"]
 
 
-def against_fio(name, data, read_size, target):
+def bare_rate(data):
+    """Reads and takes one checksum of each read, with no parsing, timing or batching."""
+    buffer, total, start = (
+        memoryview(mmap.mmap(-1, 256 << 10, flags=mmap.MAP_PRIVATE)),
+        0,
+        time.perf_counter(),
+    )
+    for path in [*data.iterdir()] * EPOCHS:
+        with path.open("rb", buffering=0) as file:
+            while size := file.readinto(buffer):
+                iscsi(buffer[:size])
+                total += size
+    return total / (time.perf_counter() - start)
+
+
+def against(peers, name, data):
+    """`peers` gives each one's target, and a function that measures its rate."""
     (data / ".stoker-dataset.json").unlink()  # fio would refuse a file smaller than its reads
-    ours, theirs = [], []
+    ours, theirs = [], {peer: [] for peer in peers}
     for _ in range(REPEATS):
         with tempfile.TemporaryDirectory() as out:
             record = run(out, "--data", data, *FLAT_OUT, f"--epochs={EPOCHS}", "--read-threads=1")
         ours.append(record.measurement.bytes_per_s)
-        theirs.append(fio_rate(data, read_size))
-    ratio = median(one / other for one, other in zip(ours, theirs, strict=True))
-    print(
-        f"| {name} | {median(ours) / 1e9:.2f} GB/s | fio: {median(theirs) / 1e9:.2f} GB/s | {ratio:.2f} | {target} |"
-    )
+        for peer, (_, rate) in peers.items():
+            theirs[peer].append(rate())
+    for peer, rates in theirs.items():
+        ratio = median(one / other for one, other in zip(ours, rates, strict=True))
+        both = f"{median(ours) / 1e9:.2f} GB/s | {peer}: {median(rates) / 1e9:.2f} GB/s"
+        print(f"| {name} | {both} | {ratio:.2f} | {peers[peer][0]} |", flush=True)
 
 
 def dlio(folder, *settings):
@@ -60,15 +81,17 @@ def against_dlio(folder):
         median((tool(11).cpu_s - tool(1).cpu_s) / gigabytes for _ in range(3))
         for tool in (ours, lambda epochs: cost(*dlio(folder, f"train.epochs={epochs}")))
     )
-    print(f"| CPU seconds a GB | {mine:.2f} | DLIO: {theirs:.2f} | {theirs / mine:.1f} times fewer | 5 |")
+    print(f"| CPU seconds a GB | {mine:.2f} | DLIO: {theirs:.2f} | {theirs / mine:.1f} times fewer | 8 |")
 
 
-print("| Cached, one rank | Stoker | Peer | Ratio | Target |\n|---|---|---|---|---|")
+print(f"| Cached, one rank, on {processor()} | Stoker | Peer | Ratio | Target |\n|---|---|---|---|---|")
 with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
     shards, small = Path(scratch, "shards"), Path(scratch, "small")
     stoker("data", "make", shards, "--files=8")
-    against_fio("TFRecords, checksums on, 256 KiB reads", shards, "256k", 0.7)
+    peers = {"fio": (0.9, lambda: fio_rate(shards, "256k")), "a bare loop": (0.9, lambda: bare_rate(shards))}
+    against(peers, "TFRecords, checksums on, 256 KiB reads", shards)
     stoker("data", "make", small, "--workload=resnet50_jpeg", "--files=8000", "--sample-size=110kB")
-    against_fio("110 kB files", small, min(file.stat().st_size for file in small.glob("*/*")), 0.5)
+    smallest = min(file.stat().st_size for file in small.glob("*/*"))
+    against({"fio": (0.85, lambda: fio_rate(small, smallest))}, "110 kB files", small)
     if shutil.which("dlio_benchmark"):
         against_dlio(Path(scratch, "dlio"))

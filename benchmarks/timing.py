@@ -41,3 +41,8 @@ def cost(*words: object, statuses: tuple[int, ...] = (0,)) -> Cost:
 def middle_cost(*words: object, statuses: tuple[int, ...] = (0,)) -> Cost:
     """Of three runs."""
     return sorted((cost(*words, statuses=statuses) for _ in range(3)), key=lambda each: each.wall_s)[1]
+
+
+def processor() -> str:
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    return f"{os.cpu_count()} cores of {fields.get('model name')} (family {fields.get('cpu family')})"

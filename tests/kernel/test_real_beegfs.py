@@ -43,9 +43,10 @@ def assert_striped(ran):
 
 
 def test_the_main_job_trains_on_two_nodes_with_its_stripes_set(machine):
-    """The model is the smallest, since the processor is emulated."""
+    """The model is the smallest, since the processor is emulated. Horovod's usual polling would take all of it."""
     ran = machine.run(f"""{SET_UP}
-        site "$started, command: beeond, stripe_count: 2, stripe_size: 128KiB"
+        site "$started, command: beeond, stripe_count: 2, stripe_size: 128KiB" \\
+            "environment: {{HOROVOD_CYCLE_TIME: 500}},"
         submit out resnet50_beeond --data=/share/shards --workload=trivial --image-size=16 --batch-size=25
         stripes '/local/stoker-*/mount' 1000
         finish; leftovers >left

@@ -13,7 +13,7 @@ from PIL import Image
 from stoker.data import example, manifest
 from stoker.data.formats import tfrecord
 from stoker.workflows import datasets
-from stoker.workflows.datasets import MakeOptions
+from stoker.workflows.make_options import MakeOptions
 from tests.support import ROOT, stoker
 
 

@@ -14,14 +14,14 @@ QUICK = ["--step-time=0.002", "--no-experiments"]
 
 def test_seven_unequal_files_on_three_ranks_are_read_exactly_once(tmp_path):
     data = tmp_path / 'it\'s $(my) "data" é'
-    payloads = write_shards(data, [90, 3, 41, 1, 17, 60, 29, 0])
+    write_shards(data, [90, 3, 41, 1, 17, 60, 29, 0])
     (data / "README").write_text("stray")
     (tmp_path / "tensorflow.py").write_text("raise SystemExit('emulation imported TensorFlow')")
     flags = ["--ranks=3", "--epochs=2", "--batch-size=4", "--allreduce", "--workload=trivial"]
     record = run(tmp_path / "a b", "--data", data, *QUICK, *flags, env={"PYTHONPATH": tmp_path})
     assert [(epoch.samples, epoch.bytes) for epoch in record.measurement.epochs] == [(241, 241 * 1016)] * 2
-    assert sum(rank.samples for rank in record.measurement.ranks) == 2 * len(payloads)
-    assert (record.measurement.reads.opens, record.dataset.ignored_files) == (14, 2)
+    assert [rank.samples for rank in record.measurement.ranks] == [160, 160, 162]
+    assert (record.dataset.files, record.dataset.ignored_files) == (7, 2)
     figures = report(tmp_path / "a b")
     assert (figures["status"], figures["mode"], figures["nodes"], figures["ranks"]) == ("ok", "emulate", 1, 3)
     assert figures["samples_per_s"] == pytest.approx(
@@ -110,7 +110,7 @@ def test_a_corrupt_record_fails_the_run_and_the_record_says_where(shards, tmp_pa
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--ranks=5"], "fewer files (4) than there are ranks (5)"),
+        (["--ranks=401"], "fewer samples (400) than there are ranks (401)"),
         (["--data=/no/such/folder"], "is not a folder"),
         (["--workload=resnet51"], "did you mean 'resnet50'"),
         (["--gpu=b200"], "no step time is published"),

@@ -46,6 +46,7 @@ class Meter:
     def chunks(self, file: File, offset: int, end: int) -> Iterator[memoryview]:
         """Yields the range in chunks. Each lasts until the next is asked for. Nothing past `end` is read."""
         ahead = self._read_ahead(self._pool, file, offset, end) if self._pool else None
+        read, most, scratch = file.read, self._read_bytes, self._scratch
         while offset < end:
             if self.stopped:
                 raise Stopped
@@ -53,7 +54,7 @@ class Meter:
             if ahead:
                 chunk, elapsed_ns = next(ahead)
             else:
-                chunk = file.read(offset, min(self._read_bytes, end - offset), self._scratch)
+                chunk = read(offset, most if offset + most < end else end - offset, scratch)
                 elapsed_ns = perf_counter_ns() - start
             self.waiting_since_ns = 0
             if not (size := len(chunk)):
@@ -67,7 +68,11 @@ class Meter:
 
     def read(self, file: File, offset: int, end: int, keep: bool = True) -> builtins.bytes:
         """Reads the whole range, and returns it or, without `keep`, b""."""
-        return b"".join([bytes(chunk) for chunk in self.chunks(file, offset, end) if keep])
+        if keep:
+            return b"".join(map(bytes, self.chunks(file, offset, end)))
+        for _ in self.chunks(file, offset, end):
+            pass
+        return b""
 
     def _read_ahead(
         self, pool: ThreadPoolExecutor, file: File, offset: int, end: int

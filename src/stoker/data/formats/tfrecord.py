@@ -6,7 +6,7 @@ import struct
 import zlib
 from collections.abc import Iterable, Iterator
 
-from crc32c import crc32c
+from fastcrc.crc32 import iscsi as crc32c
 from numpy.random import Generator
 
 from stoker.data import example, images
@@ -16,20 +16,27 @@ from stoker.data.meter import Meter
 from stoker.data.source import Corrupt, Extent, File
 
 HEADER = struct.Struct("<QI")
-FRAME_BYTES = HEADER.size + 4
+_SEAM = struct.Struct("<IQI")
+_FOOTER_BYTES = 4
+_MASK_DELTA = 0xA282EAD8
+FRAME_BYTES = _SEAM.size
 MAX_RECORD_BYTES = 1 << 30
-_KEEP_GIL = 0  # handing the GIL over costs more than the checksum of one read
 
 
 _SHARD = re.compile(r"(\.tfrec(ords?)?|\d-of-\d+)(\.gz)?$", re.IGNORECASE)
 
 
 def _masked(crc: int) -> int:
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
+
+
+def _checksum_of_length(length: int) -> int:
+    crc = crc32c(length.to_bytes(8, "little"))
+    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
 def frame(payload: bytes) -> bytes:
-    header = HEADER.pack(len(payload), _masked(crc32c(struct.pack("<Q", len(payload)))))
+    header = HEADER.pack(len(payload), _checksum_of_length(len(payload)))
     return b"".join([header, payload, struct.pack("<I", _masked(crc32c(payload)))])
 
 
@@ -77,37 +84,65 @@ def records(chunks: Iterator[memoryview], keep: bool, offset: int = 0) -> Iterat
 
 
 def _parse(chunks: Iterable[memoryview], keep: bool, offset: int) -> Iterator[bytes]:
-    length = left = crc = 0
+    """Goes from one seam to the next. A seam is a payload's checksum, and the header that follows it.
+
+    This loop is most of what Stoker adds to the cost of reading, so it calls as little as it can.
+    """
     parts: list[bytes] = []
-    field, wanted = b"", HEADER.size  # the header or the footer, as far as it has come
+    length, left, crc = -1, 0, 0  # of the payload in hand, if there is one
+    partial_seam = bytes(_FOOTER_BYTES)  # as far as the chunks before gave it
     for chunk in chunks:
         at, end = 0, len(chunk)
-        while at < end:
+        while True:
             if left:
                 piece = chunk[at : at + left]
-                crc = crc32c(piece, crc, _KEEP_GIL)
+                crc = crc32c(piece, crc)
                 if keep:
                     parts.append(bytes(piece))
                 at += left
-                left -= len(piece)
-                continue
-            missing = wanted - len(field)
-            field += chunk[at : at + missing]
-            at += missing
-            if at > end:
-                break
-            if wanted == HEADER.size:
-                length = left = payload_length(field, offset)
-                field, wanted, crc = b"", 4, 0
-                continue
-            if _masked(crc) != int.from_bytes(field, "little"):
-                raise Corrupt(f"the record at offset {offset} is corrupt: the checksum of its data is wrong")
-            yield b"".join(parts)
-            parts.clear()
-            field, wanted = b"", HEADER.size
-            offset += length + FRAME_BYTES
-    if field or wanted != HEADER.size:
+                if at >= end:
+                    left = at - end
+                    break
+            if partial_seam or at + FRAME_BYTES > end:
+                at, left = at - len(partial_seam), 0
+                partial_seam += chunk[at + len(partial_seam) : at + FRAME_BYTES]
+                if len(partial_seam) < FRAME_BYTES:
+                    break
+                (footer, left, checksum), partial_seam = _SEAM.unpack(partial_seam), b""
+            else:
+                footer, left, checksum = _SEAM.unpack_from(chunk, at)
+            if length >= 0:
+                if ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF != footer:
+                    raise _wrong_data(offset)
+                yield _take(parts) if keep else b""
+                offset += length + FRAME_BYTES
+            at, length, crc = at + FRAME_BYTES, left, 0
+            if checksum != _checksum_of_length(length) or length > MAX_RECORD_BYTES:
+                payload_length(HEADER.pack(length, checksum), offset)  # which says what is wrong
+    yield from _last_record(partial_seam, parts, length, crc, offset)
+
+
+def _last_record(
+    partial_seam: bytes, parts: list[bytes], length: int, crc: int, offset: int
+) -> Iterator[bytes]:
+    """A file ends with the last payload's checksum, and no header."""
+    if length >= 0 and len(partial_seam) >= _FOOTER_BYTES:
+        if _masked(crc) != int.from_bytes(partial_seam[:_FOOTER_BYTES], "little"):
+            raise _wrong_data(offset)
+        yield _take(parts)
+        offset += length + FRAME_BYTES
+    if len(partial_seam) != _FOOTER_BYTES:
         raise Corrupt(f"the record at offset {offset} is truncated")
+
+
+def _take(parts: list[bytes]) -> bytes:
+    payload = b"".join(parts)
+    parts.clear()
+    return payload
+
+
+def _wrong_data(offset: int) -> Corrupt:
+    return Corrupt(f"the record at offset {offset} is corrupt: the checksum of its data is wrong")
 
 
 class TFRecord(FileFormat):

@@ -19,14 +19,13 @@ T = TypeVar("T")
 Handovers = queue.Queue[list[Sample] | Exception | None]  # None says that a thread has finished
 
 MAX_OPEN_FILES = 512  # that reading at random keeps open; past that, each read opens its file
-MAX_SAMPLES_A_HANDOVER = 64
 
 
 class TensorFlowLoader(Loader):
     def batches(self, seed: Sequence[int]) -> Batches:
         settings = self.settings
         self._open_files: dict[str, File] = {}
-        self._handover = max(1, min(settings.batch_size // settings.read_threads, MAX_SAMPLES_A_HANDOVER))
+        self._handover = max(1, settings.batch_size // settings.read_threads)
         work = iter(np.random.default_rng(seed).permutation(len(self.extents)).data)  # next() on it is atomic
         ready = Handovers(max(1, settings.prefetch * settings.batch_size // self._handover))
         threads = [
