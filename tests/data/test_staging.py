@@ -162,7 +162,7 @@ def test_a_disk_that_is_too_small_or_fills_meanwhile_is_named(rig, s3):
     url, filler = s3.upload(rig.data), rig.disk / "someone else's"
 
     def fill(method, path):
-        if ".tfrecord" in path and not filler.exists():
+        if ".tfrecord" in path and any(rig.disk.glob("stoker-*")) and not filler.exists():
             filler.write_bytes(bytes(900_000))
 
     with flaky(s3, fault=fill) as front:

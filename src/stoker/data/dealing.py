@@ -176,9 +176,7 @@ class Dealer:
         return [count for each in found for count in each.samples], obstacle
 
     def sample_bytes(self, catalog: Catalog) -> float | None:
-        """Estimates a sample's size from a few small reads. Returns None if the files cannot be indexed."""
-        if self.fills_cache:
-            return None
+        """Estimates a sample's size from a few small reads, where that is possible."""
         first_part = catalog.with_changes(parts=catalog.parts[:1])
         nodes = self.nodes.first.within(self.timeout_s + 30)
         found = nodes.call(index.peek_at_sample_size, self.origin, first_part, self.timeout_s)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stoker.cluster import agent
+from stoker.cluster import agent, host
 from stoker.data import watchdog
 from stoker.data.catalog import Catalog, Numbers
 from stoker.data.formats import format_named
@@ -54,7 +54,9 @@ def index_files(data: Place, catalog: Catalog, starts: list[int], timeout_s: flo
 
 
 def peek_at_sample_size(data: Place, catalog: Catalog, timeout_s: float) -> float | None:
-    """Returns the mean size of the first few samples, or None if the first file cannot be indexed."""
+    """Returns the mean size of the first few samples, or None if the first file cannot be looked into."""
+    if not data.scheme and host.mount_of(data.url).type.startswith("fuse"):
+        return None  # to open a file there can empty or fill its cache
     name, size = catalog[0]
     meter = Meter(connect(data), 4096)
 

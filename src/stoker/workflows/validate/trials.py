@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from stoker.cluster import signals
 from stoker.data.dealing import TooLittleData
-from stoker.data.formats import format_named
 from stoker.data.read_history import ReadHistory
 from stoker.job.prepared_run import PreparedRun
 from stoker.measurement import MIN_STEPS, Measurement
@@ -23,11 +22,9 @@ class Trials:
         self._run = run
         dataset = run.dataset
         self._history = ReadHistory(run.deal.catalog, run.settings.seed)
-        many_in_a_file = format_named(dataset.format).holds_many_samples
         self.sample_bytes: float = run.sample_bytes or (
             dataset.bytes / dataset.files if run.workload.samples_per_file == 1 else run.workload.sample_bytes
         )
-        self._ranks_share_files = many_in_a_file and run.sample_bytes is not None
         self.measured: dict[int, Measurement] = {}  # each size's worst
         self._most_with_data = math.inf
 
@@ -42,12 +39,8 @@ class Trials:
 
     def data_can_feed(self) -> int:
         """Returns the most ranks that the dataset gives enough steps to be judged."""
-        dataset = self._run.dataset
-        rank_bytes = MIN_STEPS * self._run.settings.batch_size * self.sample_bytes
-        files_a_rank = rank_bytes * dataset.files / dataset.bytes
-        if not self._ranks_share_files:
-            files_a_rank = math.ceil(round(files_a_rank, 6))
-        return max(1, int(min(round(dataset.files / files_a_rank, 6), self._most_with_data)))
+        samples = round(self._run.dataset.bytes / self.sample_bytes)
+        return max(1, int(min(samples // (MIN_STEPS * self._run.settings.batch_size), self._most_with_data)))
 
     def _trial_of(self, gpus: int) -> PreparedRun:
         run, settings = self._run, self._run.settings
