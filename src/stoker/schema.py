@@ -32,7 +32,7 @@ Command = Annotated[list[str], BeforeValidator(_words, list[str] | str)]
 
 
 def choices(wrong: str, valid: Iterable[str]) -> str:
-    """The end of an error message about a name that does not exist."""
+    """Returns the end of an error message about a name that does not exist."""
     names = list(valid)
     close = difflib.get_close_matches(wrong, names, n=1)
     return (f"did you mean '{close[0]}'? " if close else "") + f"Valid: {', '.join(names) or '(none)'}"
@@ -81,7 +81,7 @@ def validate(model: type[M], data: object, where: str) -> M:
 
 
 def _plain(node: yaml.Node, counter: Iterator[int], depth: int = 0) -> Any:
-    """Scalars stay text, so that the schema and not YAML decides what 01:30:00, 1e3 or no mean."""
+    """Converts YAML's nodes. Scalars stay text, so that the schema decides what 01:30:00, 1e3 or no mean."""
     if next(counter) > MAX_CONFIG_VALUES or depth > MAX_CONFIG_DEPTH:
         raise ValueError(f"over the limit of {MAX_CONFIG_VALUES:,} values nested {MAX_CONFIG_DEPTH} deep")
     if isinstance(node, yaml.ScalarNode):
@@ -100,7 +100,7 @@ def _plain(node: yaml.Node, counter: Iterator[int], depth: int = 0) -> Any:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """The file's keys, less those with no value."""
+    """Returns the file's keys, less those with no value."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)

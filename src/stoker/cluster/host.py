@@ -148,7 +148,7 @@ def _remove_part_then_rest(path: str, parts: int) -> None:
 def own_shared_folder(
     path: str, nodes: int, what: str | None = None, command: str | None = None
 ) -> Iterator[None]:
-    """Held on all nodes, it has the first make a folder that they share, and each remove a part of it afterwards.
+    """Makes a folder that the nodes share. All must hold it, and each removes a part of it afterwards.
 
     `what` and `command` are for the message if it is left, where its path and `rm` would not serve.
     """

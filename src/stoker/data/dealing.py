@@ -23,6 +23,7 @@ from stoker.errors import SetupError
 from stoker.schema import Frozen
 
 MAX_ROUNDS = 1024
+MAX_CUTS = 1 << 18  # every rank loads them all
 EVEN_ENOUGH = (
     0.05  # the largest share less the smallest, over the mean. An index costs a read for each sample
 )
@@ -164,8 +165,9 @@ class Dealer:
         if obstacle:
             return whole_files
         _require_samples(sum(samples), ranks)
-        cuts = _cut_between_samples(catalog, samples, ranks * self.threads)
-        return Deal(catalog=catalog, ranks=ranks, cuts=cuts, pieces=self.threads, samples=sum(samples))
+        pieces = min(self.threads, min(sum(samples), MAX_CUTS) // ranks)
+        cuts = _cut_between_samples(catalog, samples, ranks * pieces)
+        return Deal(catalog=catalog, ranks=ranks, cuts=cuts, pieces=pieces, samples=sum(samples))
 
     def _index(self, catalog: Catalog) -> tuple[list[int], str | None]:
         """Returns the number of samples in each file, or why a file cannot be indexed."""

@@ -89,7 +89,7 @@ class _Task:
 
 
 def run_task(data: Place, folder: Path, name: str, tick: Callable[[int], None]) -> Listed:
-    """`tick` is called as the task makes progress, with the number of files that it has listed since."""
+    """Runs a task, and calls `tick` as it makes progress, with the number of files listed since the last call."""
     return _Task(data, folder, name, tick).run()
 
 

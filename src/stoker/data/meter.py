@@ -38,7 +38,7 @@ class Meter:
         return file
 
     def close(self, file: File) -> None:
-        """On a network or FUSE mount this is a request too, and can hang."""
+        """Closes the file. On a network or FUSE mount that is a request too, and can hang."""
         self.waiting_since_ns = perf_counter_ns()
         file.close()
         self.waiting_since_ns = 0

@@ -94,7 +94,7 @@ class Source(Protocol):
     def open(self, name: str, random: bool = False) -> File: ...
 
     def write(self, name: str, chunks: Iterable[memoryview], durable: bool = False) -> None:
-        """The file appears whole or not at all. With `durable`, it would survive a power cut.
+        """Writes a file that appears whole or not at all. With `durable`, it would survive a power cut.
 
         A refused upload starts again from the first chunk, unless `chunks` is an iterator.
         """

@@ -103,7 +103,7 @@ def prepared(request: RunRequest, journal: Journal, dry_run: bool = False) -> It
 def _list_and_deal(
     request: RunRequest, journal: Journal, dealer: Dealer
 ) -> tuple[Dataset, Deal, float | None]:
-    """Also returns a sample's size, if that could be found."""
+    """Returns the dataset, its deal to the ranks, and a sample's size if that could be found."""
     catalog = listing.list_on_nodes(dealer.nodes, dealer.origin, journal.work / "catalog", dealer.timeout_s)
     dataset = Dataset(
         source=request.data.url,
@@ -122,7 +122,7 @@ def _list_and_deal(
 
 
 def _say_if_too_small(journal: Journal, samples: int, counted: bool, ranks: int, settings: Settings) -> None:
-    """An epoch's first step does not count towards a verdict."""
+    """Notes that no verdict can be given, if so. An epoch's first step does not count towards one."""
     full_batches = 1 - (1 - MIN_STEPS) // settings.epochs
     if samples < (needed := full_batches * ranks * settings.batch_size):
         journal.note(

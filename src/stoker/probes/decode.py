@@ -21,7 +21,7 @@ def _installed(module: str) -> bool:
 def choose(
     wanted: list[DecodePipeline] | None, workload: Workload, in_container: bool
 ) -> list[DecodePipeline]:
-    """By default, all that can run here. What a container holds cannot be seen from outside."""
+    """Returns the pipelines to try: by default, all that can run here. A container's cannot be seen from here."""
     dali = (
         None if in_container or _installed("nvidia.dali") else "DALI (nvidia-dali-cuda120, or py-nvidia-dali)"
     )

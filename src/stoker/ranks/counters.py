@@ -14,12 +14,12 @@ SECTOR_BYTES = 512
 
 
 def device_bytes() -> int:
-    """That this process caused to be fetched from block devices."""
+    """Returns the bytes that the kernel has fetched from block devices for this process."""
     return int(psutil.Process().io_counters().read_bytes)
 
 
 def disk_of(path: str | None) -> Path | None:
-    """The sysfs folder of the block device that holds a path, if one does."""
+    """Returns the sysfs folder of the block device that holds a path, if one does."""
     if not path or not os.path.exists(path):
         return None
     device = os.stat(path).st_dev

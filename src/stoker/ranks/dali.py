@@ -48,7 +48,7 @@ class Dali:
         return np.frombuffer(image, np.uint8)
 
     def _next_batch(self) -> list[Any]:
-        """StopIteration is how DALI is told that the epoch is over."""
+        """Returns the next batch. StopIteration tells DALI that the epoch is over."""
         return [self._encoded(*sample) for sample in next(self._batches)]
 
     def feed(self, batches: Iterator[list[Sample]]) -> Generator[tuple[int, None], None, None]:

@@ -50,7 +50,7 @@ def losses(name: str, targets: Any, outputs: Any) -> Any:
 
 
 def image_from_file(content: Any, label: Any, size: int, classes: int) -> tuple[Any, Any]:
-    """decode_image goes by the content, so a CMYK or greyscale JPEG and a misnamed PNG all come out as RGB."""
+    """Decodes, crops and flips an image. A CMYK or greyscale JPEG and a misnamed PNG all come out as RGB."""
     image = tf.io.decode_image(content, channels=3, expand_animations=False)
     sides = tf.cast(tf.cast(tf.shape(image)[:2], tf.float32) * tf.random.uniform([], 0.6, 1.0), tf.int32)
     image = tf.image.random_crop(image, tf.concat([tf.maximum(sides, 1), [3]], 0))

@@ -67,7 +67,7 @@ class World:
             tell_driver(phase=phase)
 
     def ask_driver(self, errand: Errand) -> None:
-        """Every rank must call it. It returns when the driver has done the errand."""
+        """Has the driver do an errand, and waits until it is done. Every rank must call it."""
         self.total([0])
         if self.rank == 0:
             tell_driver(errand=errand)
@@ -78,7 +78,7 @@ class World:
         self.total([0])
 
     def deliver(self, result: str, file: Path) -> None:
-        """Rank 0 writes the result for the driver or, once the results disk has been full, sends it."""
+        """Writes rank 0's result for the driver or, once the results disk has been full, sends it."""
         if self.rank != 0:
             return
         if self._can_write_results:

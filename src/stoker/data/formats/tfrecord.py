@@ -56,7 +56,7 @@ def _starts_with_record(head: bytes | memoryview) -> bool:
 
 
 def is_gzip(head: bytes | memoryview) -> bool:
-    """A plain record of 559,903 bytes starts like gzip too."""
+    """Says whether a file is gzipped. A plain record of 559,903 bytes starts like gzip too."""
     return bytes(head[:3]) == b"\x1f\x8b\x08" and not _starts_with_record(head)
 
 
@@ -125,7 +125,7 @@ def _parse(chunks: Iterable[memoryview], keep: bool, offset: int) -> Iterator[by
 def _last_record(
     partial_seam: bytes, parts: list[bytes], length: int, crc: int, offset: int
 ) -> Iterator[bytes]:
-    """A file ends with the last payload's checksum, and no header."""
+    """Yields the last payload, whose checksum is followed by no header."""
     if length >= 0 and len(partial_seam) >= _FOOTER_BYTES:
         if _masked(crc) != int.from_bytes(partial_seam[:_FOOTER_BYTES], "little"):
             raise _wrong_data(offset)

@@ -39,12 +39,12 @@ class Hadoop:
 
     @property
     def namenodes(self) -> list[str]:
-        """HOST:PORT of each; several for a highly available name service."""
+        """Each NameNode's HOST:PORT. A highly available name service has several."""
         keys = [f"dfs.namenode.rpc-address{suffix}" for suffix in self._suffixes]
         return [self.settings[key] for key in keys if key in self.settings] or [self.service]
 
     def datanodes(self) -> tuple[list[str], list[str]] | None:
-        """The live and the dead. The client protocol that hdfs-native speaks does not tell."""
+        """Returns the live DataNodes and the dead ones, which hdfs-native's client protocol does not tell."""
         keys = [f"dfs.namenode.http-address{suffix}" for suffix in self._suffixes or [""]]
         own_host = self.namenodes[0].rpartition(":")[0]
         stated = [f"http://{self.settings[key]}" for key in keys if key in self.settings]
@@ -69,5 +69,5 @@ def _settings(folder: str) -> dict[str, str]:
             for entry in ElementTree.parse(path).iter("property"):
                 found[entry.findtext("name", "").strip()] = entry.findtext("value", "").strip()
         except ElementTree.ParseError as error:
-            raise SetupError(f"{path} is not valid XML ({error}): mend it") from None
+            raise SetupError(f"{path} is not valid XML ({error}): fix it") from None
     return found

@@ -30,7 +30,7 @@ _RETRY_WARNING = r"WARN  *hdfs_native::hdfs::\(block_reader\|block_writer\|proxy
 
 @cache
 def _tally() -> IO[bytes]:
-    """A file that grows by a byte whenever hdfs-native tries again by itself, on another DataNode or NameNode.
+    """Returns a file that grows by a byte whenever hdfs-native tries another DataNode or NameNode by itself.
 
     That cannot be turned off, and shows only as a warning on standard error. The filter is a process, and not a
     thread, so that the last words of a crash still get out.
@@ -97,7 +97,7 @@ class HdfsSource:
 
     @property
     def retries(self) -> int:
-        """Of a process's sources, the first to ask takes the library's retries, so none is counted twice."""
+        """The retries so far. The library's own go to the first source that asks, so none is counted twice."""
         global _counted_warnings
         total = os.fstat(self._tally.fileno()).st_size
         self._warnings, _counted_warnings = self._warnings + total - _counted_warnings, total

@@ -84,7 +84,7 @@ class ObjectSource:
         return self._persistent(self._retry.limit_s)
 
     def _explain(self, error: Exception) -> Exception:
-        """A server's reply can quote the request and its token, so only the status and the code are kept."""
+        """Returns our own error. It keeps only a reply's status and code, since the rest can quote a token."""
         summary, ours, debug = str(error).partition("\n\nDebug source:")
         if not ours:
             return error
@@ -123,7 +123,7 @@ class ObjectSource:
         return RemoteError(f"{place.url}: {credentials.redacted(summary)[:300]}")
 
     def list(self) -> Iterator[ListedFile]:
-        """A refused page ends obstore's listing, so a new one starts near the last name."""
+        """Yields every object. A refused page ends obstore's listing, so a new one starts near the last name."""
         seen: set[str] = set()  # the names that a new listing would give again
         pages, after = None, ""
 
@@ -159,7 +159,7 @@ class ObjectSource:
         attempts = itertools.count()
 
         def upload() -> None:
-            """obstore can repeat one part only by its own retries, so those are the last resort."""
+            """Uploads in parts. Only obstore's own retries can repeat one part, so those are the last resort."""
             attempt = next(attempts)
             hidden = isinstance(chunks, Iterator) or attempt >= COUNTED_UPLOADS
             self.retries_hidden |= hidden

@@ -109,7 +109,7 @@ class HorovodStep(Step):
         return summed, _time_after(summed) - computed_at
 
     def run(self, batch: Any, samples: int, all_samples: int) -> tuple[float, float]:
-        """A rank that has run out of data steps with no samples, since the allreduce needs every rank."""
+        """Takes a step. A rank that has run out of data takes it too, since the allreduce needs every rank."""
         self._last_batch = batch or self._last_batch
         counts = tf.constant(float(samples)), tf.constant(float(all_samples))
         start = perf_counter()

@@ -70,7 +70,7 @@ def _derived(options: MakeOptions, workload: Workload, source: str, found: Catal
 
 
 def _claim(folder: Path, recipe: Recipe, expected_bytes: int) -> None:
-    """Stoker writes only into an empty folder, or one that it began with the same recipe."""
+    """Marks the folder as ours. It must be empty, or have been begun with the same recipe."""
     if recipe.files > MAX_FILES:
         raise SetupError(f"{recipe.files:,} files are over the limit of {MAX_FILES:,}")
     if begun := manifest.load(folder):

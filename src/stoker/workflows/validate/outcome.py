@@ -87,7 +87,7 @@ def _found(search: Search, verdict: Verdict, out_of: str) -> tuple[str, bool]:
 def conclude(
     record: Record, search: Search, asked: int | None, waived: bool, verdict: Verdict, out_of: str
 ) -> Validation:
-    """`out_of` says what would let the search go further, had every size been fed."""
+    """Returns what the trials prove. `out_of` says what would let the search go further, had all been fed."""
     assert record.settings
     waived = waived and any(trial.cache == "unknown" for trial in search.trials)
     if problem := flaw(search.trials[-1], record.settings, waived):

@@ -40,7 +40,7 @@ class Search:
 
     @property
     def held(self) -> int:
-        """The largest size below that, or 0."""
+        """The largest size that was tried below the one that failed, or 0."""
         return max((t.gpus for t in self.trials if t.gpus < (self.failed or math.inf)), default=0)
 
     @property
