@@ -1,5 +1,6 @@
 """Asks `lfs` and `lctl` about a Lustre mount. An ordinary user may be refused any of it."""
 
+import functools
 import itertools
 import os
 import re
@@ -96,8 +97,12 @@ def targets(folder: str) -> tuple[dict[str, str], dict[str, str]]:
     return parse_layout(layout or "") | details, counters
 
 
+@functools.cache
 def _instance(folder: str) -> str | None:
-    """Returns NAME-ADDRESS, which tells this mount from the node's other Lustre mounts."""
+    """Returns NAME-ADDRESS, which tells this mount from the node's other Lustre mounts.
+
+    It asks only once, since `lfs getname` opens the folder, and the client would count that among an epoch's opens.
+    """
     found = re.match(r"[\w-]+-[0-9a-f]+(?=\s)", _ask("lfs", "getname", folder) or "")
     return found[0] if found else None
 
