@@ -67,6 +67,7 @@ def test_a_deactivated_ost_is_counted_and_named(machine):
         await grep 'epoch 1:' out.log
         lctl set_param "osc.$name-OST0001-osc-f*.active=0"
         finish
+        lctl set_param "osp.$name-OST0001-osc-MDT0000.active=0"  # or new files would be put on it
         submit after resnet50_lustre {QUICK}
         finish
     """)

@@ -97,6 +97,7 @@ class Lustre(Mounted):
                 nodes.call(host.require_folder, root)
             else:
                 nodes.call(host.require_type, root, "lustre")
+            nodes.call(lustre_facts.osts, root)  # so that each node knows which OSTs answer at the start
             yield Place(url=root)
 
     def furnish(self, nodes: Nodes, folder: Place) -> None:
@@ -174,13 +175,12 @@ class Lustre(Mounted):
     def fault(self, nodes: Nodes, root: Place, error: str) -> str | None:
         """Names the OSTs that are down.
 
-        Many sites keep old OSTs deactivated, so those are named only for their own error.
+        Many sites keep old OSTs deactivated, so one that was so from the start is named only for its own errors.
         """
         views = nodes.call(lustre_facts.osts, root.url).values()
-        silent = {index for view in views for index in view.silent}
-        deactivated = {
-            index for view in views for index in view.deactivated if os.strerror(errno.ESHUTDOWN) in error
-        }
+        its_own = any(os.strerror(code) in error for code in (errno.ESHUTDOWN, errno.EIO))
+        deactivated = {index for view in views for index in view.deactivated if its_own or index in view.lost}
+        silent = {index for view in views for index in {*view.silent, *view.lost} - {*view.deactivated}}
         faults = [f"OST {index} (OST{index:04x}) does not answer" for index in sorted(silent)]
         faults += [f"OST {index} (OST{index:04x}) is deactivated" for index in sorted(deactivated - silent)]
         return f"Lustre's {', '.join(faults[:8])}" if faults else None

@@ -50,6 +50,10 @@ class Osts(Frozen):
     fill: dict[int, int] = {}  # in percent, of those that answer
     silent: list[int] = []
     deactivated: list[int] = []
+    lost: list[int] = []  # those that answered earlier in the job, and now do not
+
+
+_answered: set[int] = set()  # in this node's agent
 
 
 def parse_osts(listed: str, usage: str) -> Osts:
@@ -63,7 +67,9 @@ def parse_osts(listed: str, usage: str) -> Osts:
 def osts(folder: str) -> Osts:
     # `lfs df` fails if any target does, and its lines matter most then.
     usage = _ask("sh", "-c", 'lfs df --lazy "$0" || true', folder)
-    return parse_osts(_ask("lfs", "osts", folder) or "", usage or "")
+    found = parse_osts(_ask("lfs", "osts", folder) or "", usage or "")
+    _answered.update(found.fill)
+    return found.with_changes(lost=sorted(_answered - found.fill.keys()) if usage else [])
 
 
 def describe_osts(found: Osts) -> tuple[dict[str, str], dict[str, str]]:
