@@ -82,7 +82,10 @@ def test_a_deactivated_ost_is_counted_and_named(machine):
     ids=["the job's mount", "the site's mount"],
 )
 def test_a_job_whose_ost_dies_ends_with_that_cause_and_names_what_it_left(machine, user, where):
-    """Removing a file waits for the dead OST if the client still holds a lock on it, as an ordinary user's does."""
+    """A read of a dead OST can outlive SIGKILL.
+
+    Stoker ends it by forcing its own mount off. On the site's mount, an admin has to deactivate the OST.
+    """
     ran = machine.run(f"""{SET_UP}
         site "{where}, stripe_count: 3"
         [ {user} = root ] || become_ordinary
@@ -91,7 +94,10 @@ def test_a_job_whose_ost_dies_ends_with_that_cause_and_names_what_it_left(machin
         umount -f /run/$name/OST2
         await grep 'taking down' out.log
         cp -r out meanwhile
-        finish; leftovers >left; echo $mount/* >on-lustre
+        while [ "$(squeue --noheader --jobs=$job --format=%T)" = RUNNING ]; do sleep 2; done
+        echo $mount/* >on-lustre
+        [ {user} = root ] || lctl set_param "osc.$name-OST0002-osc-f*.active=0"
+        finish; leftovers >left
         [ "$(sinfo --noheader --states=idle --format=%D)" = 2 ]  # no process was stuck, so no node is drained
     """)
     for record in (ran.record("meanwhile"), ran.record()):

@@ -64,6 +64,15 @@ def test_a_failed_job_names_the_ost_that_does_not_answer_and_not_one_that_is_ret
     assert rig.lustre().run(status=1).error.startswith("Lustre's OST 10 (OST000a) does not answer\n")
 
 
+def test_an_ost_that_drops_out_of_lfs_df_during_the_job_is_named(rig):
+    (rig.bin / "all-answer").touch()
+    with rig.lustre().running(step_time=0.1, epochs=1000) as running:
+        wait_for(lambda: (rig.bin / "log").exists() and calls(rig, "lctl set_param"), "the first epoch")
+        (rig.bin / "vanished").touch()
+        next(rig.folder.glob("**/stoker-*-data/train/part 0.tfrecord")).unlink()
+        assert running.record(status=1).error.startswith("Lustre's OST 10 (OST000a) does not answer\n")
+
+
 def test_no_lock_is_dropped_once_an_ost_has_died(rig):
     (rig.bin / "all-answer").touch()
     with rig.lustre().running(step_time=0.1, epochs=2) as running:
