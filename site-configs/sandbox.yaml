@@ -1,4 +1,4 @@
-# The throw-away Slurm of `stoker sandbox`: two nodes with pretend GPUs, on this machine.
+# This site is the throw-away Slurm of `stoker sandbox`, whose nodes have pretend GPUs and run on this machine.
 slurm:
   partition: gpu
 gpus:
