@@ -126,7 +126,7 @@ def test_the_default_grid_is_the_published_one():
 def test_quick_keeps_to_its_minute_on_a_slow_disk(monkeypatch):
     clock, notes = [0.0], []
 
-    def cell(rig, tool, load, read_limit_s):
+    def cell(context, tool, load, read_limit_s):
         seconds = load.bytes / 5e6
         clock[0] += 1 + seconds + min(seconds, read_limit_s)
         return [
@@ -137,7 +137,9 @@ def test_quick_keeps_to_its_minute_on_a_slow_disk(monkeypatch):
     monkeypatch.setattr(files, "_cell", cell)
     monkeypatch.setattr(files.time, "monotonic", lambda: clock[0])
     found = list(
-        files.measure(files.Rig(None, ["one"], True, "ext4", None, 0), "fio", files.QUICK, notes.append)
+        files.measure(
+            files.ProbeContext(None, ["one"], True, "ext4", None, 0), "fio", files.QUICK, notes.append
+        )
     )
     assert clock[0] < 55
     assert len(found) >= 6

@@ -1,4 +1,4 @@
-"""The `stoker` command. Modules here parse and print, and import their work late so that --help is quick."""
+"""The `stoker` command. Its modules only parse and print. They import the rest late, so --help is quick."""
 
 import io
 import sys
@@ -39,7 +39,7 @@ def _options(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a name's letters
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the locale cannot encode
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="stoker")

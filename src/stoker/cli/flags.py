@@ -1,12 +1,19 @@
-"""Flags that several commands share. They arrive as text, and the schemas give them their meaning."""
+"""Turns the fields of an options model into flags. Values arrive as text, and the model gives them meaning."""
 
+import inspect
+import pkgutil
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
+from typer.core import TyperCommand
+
+from stoker.errors import SetupError
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
+    from pydantic.fields import FieldInfo
 
 M = TypeVar("M", bound="BaseModel")
 
@@ -16,33 +23,72 @@ def flag(metavar: str, text: str) -> Any:
 
 
 Text = str | None
-Site = Annotated[Text, flag("NAME|FILE", "The site config. Default: $STOKER_SITE.")]
-Storage = Annotated[
-    Text, flag("NAME", "A storage of the site. The data is staged onto it unless it is there.")
-]
-Workload = Annotated[Text, flag("NAME|FILE", "A shipped workload, or a YAML file. Default: resnet50.")]
-Data = Annotated[Text, flag("PATH|URL", "The dataset. Default: the site's dataset for the workload.")]
-Out = Annotated[Path | None, flag("DIR", "The run's own folder. Default: a new one in the site's results.")]
-BatchSize = Annotated[Text, flag("N", "Samples in one rank's step.")]
-Gpu = Annotated[
-    Text, flag("MODEL", "Take the step time published for v100, a100 or h100. Default: the site's, or h100.")
-]
-StepTime = Annotated[Text, flag("SECONDS", "The emulated step. 0 reads as fast as possible.")]
-StepTimeFrom = Annotated[Text, flag("RUN", "Take the step time from a run of --mode train.")]
-ReadThreads = Annotated[Text, flag("N", "Reading threads in each rank.")]
-ReadSize = Annotated[Text, flag("SIZE", "Bytes a read. Default: 256KiB, or 8MiB from a URL.")]
-Shuffle = Annotated[Text, flag("files|records", "By file with a buffer (default), or at random by record.")]
-Direct = Annotated[bool, typer.Option("--direct", help="Read with O_DIRECT.")]
-Decode = Annotated[bool, typer.Option("--decode", help="Decode the JPEGs, as training would.")]
-Experiments = Annotated[bool, typer.Option(help="Look for the cause if the GPUs starve.")]
+Site = Annotated[Text, flag("NAME|FILE", "Site config to use. Default: $STOKER_SITE.")]
+Out = Annotated[Path | None, flag("DIR", "Folder for this run. Default: a new one in the site's results.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print what would run, and run nothing.")]
 
 
-def parsed(model: type[M], context: typer.Context) -> M:
-    """The command's flags that the model has, checked by it."""
-    from pydantic import ValidationError
+def _spelling(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
 
-    from stoker.errors import SetupError
+
+def _parameter(name: str, field: "FieldInfo") -> inspect.Parameter:
+    """Returns the function parameter from which typer makes this field's flag."""
+    from stoker.job.options import Flag
+
+    [described] = [each for each in field.metadata if isinstance(each, Flag)]
+    text, is_switch = described.help, field.annotation is bool
+    if is_switch:  # one that is on by default gets typer's pair, --NAME and --no-NAME
+        declared = typer.Option(field.default, *([] if field.default else [_spelling(name)]), help=text)
+    else:
+        if isinstance(field.default, str | int | float) and "Default:" not in text:
+            text += f" Default: {field.default}."
+        declare: Any = typer.Argument if described.positional else typer.Option
+        declared = declare(None, metavar=described.metavar, help=text, show_default=False)
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=declared, annotation=bool if is_switch else Text
+    )
+
+
+def _flags_of(model: type["BaseModel"]) -> list[Any]:
+    """Has typer build the flags from a function's signature, which is its only public way to build them."""
+
+    def template() -> None:
+        pass
+
+    parameters = [_parameter(name, field) for name, field in model.model_fields.items()]
+    template.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    app = typer.Typer(add_completion=False)
+    app.command()(template)
+    return typer.main.get_command(app).params
+
+
+def from_model(model_name: str) -> type[TyperCommand]:
+    """Returns a command class with a flag for each field of "module:Model", besides its function's own.
+
+    The model is imported only when that command is used, so `stoker --help` does not wait for pydantic.
+    """
+
+    class ModelCommand(TyperCommand):
+        def __init__(self, *arguments: Any, **settings: Any) -> None:
+            super().__init__(*arguments, **settings)
+            self._own_params = vars(self).pop("params")
+
+        @cached_property
+        def params(self) -> list[Any]:  # type: ignore[override]
+            return [*_flags_of(pkgutil.resolve_name(model_name)), *self._own_params]
+
+        def invoke(self, ctx: Any) -> Any:
+            """Passes the function its own parameters alone. It gets the others from `parsed`."""
+            assert self.callback
+            return self.callback(**{param.name: ctx.params[param.name] for param in self._own_params})
+
+    return ModelCommand
+
+
+def parsed(model: type[M], context: typer.Context) -> M:
+    """Returns the model, filled from those of the command's flags that are its fields."""
+    from pydantic import ValidationError
 
     given = {
         name: value
@@ -53,5 +99,5 @@ def parsed(model: type[M], context: typer.Context) -> M:
         return model.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
-        name = str(problem["loc"][0]).replace("_", "-")
-        raise SetupError(f"--{name}: {problem['msg'].removeprefix('Value error, ')}") from None
+        message = problem["msg"].removeprefix("Value error, ")
+        raise SetupError(f"{_spelling(str(problem['loc'][0]))}: {message}") from None

@@ -8,7 +8,7 @@ from stoker.cli import flags
 from stoker.errors import SetupError
 
 app = typer.Typer()
-site_commands = typer.Typer(help="Helpers for env/activate.", no_args_is_help=True)
+site_commands = typer.Typer(help="These commands serve env/activate.", no_args_is_help=True)
 app.add_typer(site_commands, name="site", hidden=True)
 
 
@@ -21,21 +21,29 @@ def demo(out: flags.Out = None) -> None:
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
-def sandbox(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
+def sandbox(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    nodes: Annotated[int, flags.flag("N", "Number of nodes, up to 64. Default: 2.")] = 2,
+) -> None:
     """Run a command beside a throw-away Slurm, and wait for the jobs that it submits."""
     from stoker.cluster.sandbox import run_in_sandbox
 
-    raise typer.Exit(run_in_sandbox(command))
+    raise typer.Exit(run_in_sandbox(command, nodes))
 
 
 @app.command()
 def init(
     folder: Annotated[
-        Path, typer.Argument(metavar="[DIR]", help="Default: here.", show_default=False)
+        Path,
+        typer.Argument(
+            metavar="[DIR]", help="Folder to write to. Default: the current one.", show_default=False
+        ),
     ] = Path(),
-    name: Annotated[flags.Text, flags.flag("SITE", "Of the site config. Default: the cluster's.")] = None,
+    name: Annotated[
+        flags.Text, flags.flag("SITE", "Name of the site config. Default: the cluster's name.")
+    ] = None,
 ) -> None:
-    """Write the job templates and a first site config for this cluster. Overwrites nothing."""
+    """Write the job templates and a first site config for this cluster. No file is overwritten."""
     from stoker.workflows import init as workflow
 
     config, written, kept = workflow.init(folder, name)
@@ -48,7 +56,7 @@ def init(
 
 @app.command()
 def doctor(site: flags.Site = None) -> None:
-    """Show what this site has and lacks, with the remedy for each lack. Exits 2 if something is broken."""
+    """Show what this site has and lacks, and how to fix it. Exits 2 if something is broken."""
     from stoker.workflows.doctor import examine
 
     broken = False
@@ -62,7 +70,7 @@ def doctor(site: flags.Site = None) -> None:
 
 @site_commands.command()
 def exports(site: Path) -> None:
-    """Print the site's variables, for a shell."""
+    """Print the site's variables, for a shell to evaluate."""
     from stoker.workflows import activation
 
     print(activation.exports(str(site)))

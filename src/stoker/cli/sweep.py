@@ -16,17 +16,21 @@ def _switch(name: str, text: str) -> Any:
 @app.command()
 def sweep(
     target: Annotated[
-        str, typer.Argument(metavar="PLAN|DIR", help="A plan's file or name, or the folder of a sweep.")
+        str, typer.Argument(metavar="PLAN|DIR", help="File or name of a plan, or the folder of a sweep.")
     ],
     site: flags.Site = None,
     out: Annotated[
-        Path | None, flags.flag("DIR", "The sweep's folder. Default: a new one in the site's results.")
+        Path | None, flags.flag("DIR", "Folder for this sweep. Default: a new one in the site's results.")
     ] = None,
     dry_run: Annotated[bool, _switch("dry-run", "List the jobs and their node-hours.")] = False,
-    wait: Annotated[bool, _switch("wait", "Stay until it ends. Exits 1 if a point failed.")] = False,
-    nightly: Annotated[bool, _switch("nightly", "Never twice at once, and end with stoker check.")] = False,
-    status: Annotated[bool, _switch("status", "Show how far DIR is.")] = False,
-    cancel: Annotated[bool, _switch("cancel", "Cancel DIR's jobs. Its report is still written.")] = False,
+    wait: Annotated[bool, _switch("wait", "Wait until the sweep ends. Exits 1 if a point failed.")] = False,
+    nightly: Annotated[
+        bool, _switch("nightly", "Refuse to overlap an earlier night, and end with stoker check.")
+    ] = False,
+    status: Annotated[bool, _switch("status", "Show the progress of the sweep in DIR.")] = False,
+    cancel: Annotated[
+        bool, _switch("cancel", "Cancel the jobs of the sweep in DIR. Its report is still written.")
+    ] = False,
     resume: Annotated[bool, _switch("resume", "Submit the points of DIR that have not finished.")] = False,
     finish: Annotated[bool, _switch("finish", "")] = False,
 ) -> None:

@@ -1,6 +1,7 @@
-"""The flags of `stoker run`, which are also the keys of a sweep plan."""
+"""The options of `stoker run`. Each field is at once a flag of the command and a key of a sweep plan."""
 
-from typing import Annotated, Literal
+from dataclasses import dataclass
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
@@ -9,44 +10,121 @@ from stoker.site import Device
 from stoker.workload import LoaderName
 
 
-class Options(Config):
-    """None leaves the choice to the workload or the site."""
+@dataclass(frozen=True)
+class Flag:
+    """Describes a field for `--help`. The field's default is added, unless the help states it."""
 
-    site: str | None = None
-    storage: str | None = None
-    workload: str = "resnet50"
-    data: str | None = None
-    mode: Literal["train", "emulate"] = "emulate"
-    device: Device | None = None
-    ranks: Annotated[Count, Field(le=65536)] | None = None
-    epochs: Count = 1
-    duration: Annotated[Seconds, Field(gt=0)] | None = None
-    batch_size: Count | None = None
-    gpu: str | None = None
-    step_time: Annotated[Seconds, Field(le=60)] | None = None
-    step_time_from: str | None = None
-    allreduce: bool = False
-    decode: bool = False
-    image_size: Count | None = None
-    loader: LoaderName | None = None
-    shuffle: Literal["files", "records"] = "files"
-    shuffle_buffer: Whole | None = None
-    read_size: Annotated[Size, Field(ge=512, le=1 << 30)] | None = None
-    read_threads: Annotated[Count, Field(le=1024)] | None = None
-    prefetch: Count | None = None
-    direct: bool = False
-    cache: Literal["cold", "warm"] = "cold"
-    seed: Whole = 0
-    read_timeout: Annotated[Seconds, Field(gt=0)] = 300
-    experiments: bool = True
-    ingest: Rate | None = None
-    checkpoint_size: Annotated[Size, Field(gt=0)] | None = None
-    checkpoint_every: Count = 100
-    memory_cap: Annotated[Size, Field(ge=64 << 20)] | None = None
-    read_cap: Rate | None = None
+    help: str
+    metavar: str | None = None  # a switch has none
+    positional: bool = False
+
+
+SiteName = Annotated[str | None, Flag("Site config to use. Default: $STOKER_SITE.", "NAME|FILE")]
+WorkloadName = Annotated[str, Flag("Name of a shipped workload, or a YAML file.", "NAME|FILE")]
+Duration = Annotated[Seconds, Field(gt=0)]
+CacheMode = Annotated[
+    Literal["cold", "warm"],
+    Flag("Empty the caches before each epoch, or leave them as they are.", "cold|warm"),
+]
+
+
+class ReadOptions(Config):
+    """Says which dataset to read, and how. None leaves the choice to the workload or the site."""
+
+    site: SiteName = None
+    storage: Annotated[
+        str | None, Flag("Storage of the site to measure. The data is staged onto it if needed.", "NAME")
+    ] = None
+    workload: WorkloadName = "resnet50"
+    data: Annotated[
+        str | None, Flag("Dataset to read. Default: the site's dataset for the workload.", "PATH|URL")
+    ] = None
+    batch_size: Annotated[Count | None, Flag("Number of samples in one step of one rank.", "N")] = None
+    read_threads: Annotated[
+        Annotated[Count, Field(le=1024)] | None, Flag("Number of reading threads in each rank.", "N")
+    ] = None
+
+
+class PipelineOptions(ReadOptions):
+    """Holds the options that `stoker run` shares with `stoker probe decode`."""
+
+    ranks: Annotated[
+        Annotated[Count, Field(le=65536)] | None,
+        Flag("Number of ranks, one for each GPU. Default: Slurm's tasks, or 1.", "N"),
+    ] = None
+    image_size: Annotated[
+        Count | None, Flag("Edge length of the image or cube that the model sees.", "N")
+    ] = None
+
+
+class EmulationOptions(ReadOptions):
+    """Holds the options that `stoker run` shares with `stoker validate`."""
+
+    gpu: Annotated[
+        str | None,
+        Flag(
+            "Use the step time published for v100, a100 or h100. Default: the site's GPU, or h100.", "MODEL"
+        ),
+    ] = None
+    step_time: Annotated[
+        Annotated[Seconds, Field(le=60)] | None,
+        Flag("Length of an emulated step. With 0, the ranks read as fast as they can.", "SECONDS"),
+    ] = None
+    step_time_from: Annotated[str | None, Flag("Use the step time of a run of --mode train.", "RUN")] = None
+    decode: Annotated[bool, Flag("Decode the JPEGs, as training would.")] = False
+    shuffle: Annotated[
+        Literal["files", "records"],
+        Flag("Shuffle whole files and use a buffer, or read records in random order.", "files|records"),
+    ] = "files"
+    read_size: Annotated[
+        Annotated[Size, Field(ge=512, le=1 << 30)] | None,
+        Flag("Size of each read. Default: 256KiB, or 8MiB from a URL.", "SIZE"),
+    ] = None
+    direct: Annotated[bool, Flag("Read with O_DIRECT.")] = False
+    experiments: Annotated[bool, Flag("Run short experiments to find the cause if the GPUs starve.")] = True
+
+
+class Options(EmulationOptions, PipelineOptions):
+    """Holds all the options of `stoker run`."""
+
+    mode: Annotated[
+        Literal["train", "emulate"], Flag("Wait in place of each step, or really train.", "emulate|train")
+    ] = "emulate"
+    device: Annotated[
+        Device | None,
+        Flag("Device for --mode train. Default: the GPUs that Slurm granted, if any.", "auto|gpu|cpu"),
+    ] = None
+    epochs: Annotated[Count, Flag("Number of passes over the dataset.", "N")] = 1
+    duration: Annotated[Duration | None, Flag("End cleanly after this much measured time.", "TIME")] = None
+    allreduce: Annotated[bool, Flag("Emulate the allreduce of the gradients too.")] = False
+    loader: Annotated[
+        LoaderName | None,
+        Flag(
+            "Read as this framework's loader does. Default: the workload's.", "|".join(get_args(LoaderName))
+        ),
+    ] = None
+    shuffle_buffer: Annotated[Whole | None, Flag("Number of samples in the shuffle buffer.", "N")] = None
+    prefetch: Annotated[Count | None, Flag("Number of batches to read ahead.", "N")] = None
+    cache: CacheMode = "cold"
+    seed: Annotated[Whole, Flag("Random seed for shuffling.", "N")] = 0
+    read_timeout: Annotated[Duration, Flag("Fail if one read hangs for this long.", "TIME")] = 300
+    ingest: Annotated[
+        Rate | None,
+        Flag("Write another dataset at this rate meanwhile, and compare with a quiet run.", "RATE"),
+    ] = None
+    checkpoint_size: Annotated[
+        Annotated[Size, Field(gt=0)] | None,
+        Flag("Write checkpoints of this size, and compare with a quiet run.", "SIZE"),
+    ] = None
+    checkpoint_every: Annotated[Count, Flag("Number of steps between checkpoints.", "STEPS")] = 100
+    memory_cap: Annotated[
+        Annotated[Size, Field(ge=64 << 20)] | None,
+        Flag("Limit the ranks' memory on each node, page cache included.", "SIZE"),
+    ] = None
+    read_cap: Annotated[Rate | None, Flag("Limit the rate of reading from each node's disk.", "RATE")] = None
 
     def flags(self) -> list[str]:
-        """The words that give these options on a command line."""
+        """Returns the words that give these options on a command line."""
         words = []
         for name, value in self.model_dump(exclude_defaults=True).items():
             flag = name.replace("_", "-")

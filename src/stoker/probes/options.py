@@ -1,9 +1,10 @@
-"""The flags of `stoker probe`."""
+"""The options of `stoker probe`. Each field is a flag."""
 
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from stoker.job.options import CacheMode, Duration, Flag, PipelineOptions, SiteName
 from stoker.probe_result import DecodePipeline
 from stoker.schema import Config, Count, Seconds, Size, Whole
 
@@ -19,63 +20,117 @@ DirtySetting = Literal[
 ]
 
 
-def _items(text: object) -> object:
+def _split_items(text: object) -> object:
     return [item.strip() for item in text.split(",")] if isinstance(text, str) else text
 
 
-def _pairs(text: object) -> object:
+def _split_pairs(text: object) -> object:
     if not isinstance(text, str):
         return text
     return {name.strip(): value for name, _, value in (item.partition("=") for item in text.split(","))}
 
 
-def _whole_pages(size: int) -> int:
+def _require_whole_pages(size: int) -> int:
     if size % 4096:
         raise ValueError(f"{size:,} bytes is not a multiple of 4KiB, as direct reads need")
     return size
 
 
-_LIST = BeforeValidator(_items)
-_RISING = AfterValidator(lambda values: sorted(set(values)))
+_LIST = BeforeValidator(_split_items)
+_SORTED = AfterValidator(lambda values: sorted(set(values)))
 Block = Annotated[Size, Field(ge=KIB, le=64 * GIB)]
 Threads = Annotated[Count, Field(le=1024)]
 
 
 class Target(Config):
-    folder: str | None = None
-    site: str | None = None
-    storage: str | None = None
+    """Says where a probe works."""
+
+    folder: Annotated[
+        str | None,
+        Flag(
+            "Folder to measure. The probe makes a folder in it, and removes that.", "[DIR]", positional=True
+        ),
+    ] = None
+    site: SiteName = None
+    storage: Annotated[str | None, Flag("Storage of the site to measure, in place of DIR.", "NAME")] = None
 
 
 class FilesOptions(Target):
-    """None leaves the choice to --quick."""
+    """Holds the options of `stoker probe files`. None leaves the choice to --quick."""
 
-    tool: Literal["elbencho", "fio"] | None = None
-    quick: bool = False
-    file_sizes: Annotated[list[Block], _LIST, _RISING] | None = None
-    threads: Annotated[list[Threads], _LIST, _RISING] | None = None
-    size: Block | None = None
-    duration: Annotated[Seconds, Field(ge=0.1, le=600)] | None = None
+    quick: Annotated[bool, Flag("Measure a small grid, in under a minute.")] = False
+    tool: Annotated[
+        Literal["elbencho", "fio"] | None,
+        Flag("Program that does the I/O. Default: elbencho if it is on the path.", "elbencho|fio"),
+    ] = None
+    file_sizes: Annotated[
+        Annotated[list[Block], _LIST, _SORTED] | None,
+        Flag("File sizes to try. Default: 256KiB to 64MiB.", "SIZE,..."),
+    ] = None
+    threads: Annotated[
+        Annotated[list[Threads], _LIST, _SORTED] | None,
+        Flag("Numbers of threads to try on each node. Default: 1 to 128.", "N,..."),
+    ] = None
+    size: Annotated[
+        Block | None, Flag("Most space to use for each node. Default: 8GiB, or 1GiB with --quick.", "SIZE")
+    ] = None
+    duration: Annotated[
+        Annotated[Seconds, Field(ge=0.1, le=600)] | None,
+        Flag(
+            "Time for the slower of writing and reading, in each cell. Default: 8, or 2 with --quick.", "TIME"
+        ),
+    ] = None
 
 
 class WriteOptions(Target):
-    size: Annotated[Size, Field(ge=MIB)] = 8 * GIB
-    file_size: Block = 128 * MIB
-    write_size: Annotated[Size, Field(ge=KIB, le=GIB)] = MIB
-    threads: Threads = 4
-    compare: Annotated[dict[DirtySetting, Whole], BeforeValidator(_pairs)] = {}
+    size: Annotated[
+        Size,
+        Field(ge=MIB),
+        Flag("Amount to write on each node. Give the size of your dataset. Default: 8GiB.", "SIZE"),
+    ] = 8 * GIB
+    file_size: Annotated[Block, Flag("Size of each file. Default: 128MiB.", "SIZE")] = 128 * MIB
+    write_size: Annotated[Size, Field(ge=KIB, le=GIB), Flag("Size of each write. Default: 1MiB.", "SIZE")] = (
+        MIB
+    )
+    threads: Annotated[Threads, Flag("Number of writing threads on each node.", "N")] = 4
+    compare: Annotated[
+        dict[DirtySetting, Whole],
+        BeforeValidator(_split_pairs),
+        Flag("Compare with these kernel settings. This needs the site's set_sysctl.", "vm.dirty_X=N,..."),
+    ] = {}
 
 
-class DecodeOptions(Target):
-    pipelines: Annotated[list[DecodePipeline], _LIST] | None = None
+class DecodeOptions(PipelineOptions, Target):
+    folder: Annotated[str | None, Flag("Dataset to decode. It is only read.", "[DIR]", positional=True)] = (
+        None
+    )
+    pipelines: Annotated[
+        Annotated[list[DecodePipeline], _LIST] | None,
+        Flag("Pipelines to measure. Default: all that can run here.", "tf.data,dali-cpu,dali-gpu"),
+    ] = None
+    duration: Annotated[Duration | None, Flag("Time for each pipeline. Default: 30.", "TIME")] = None
+    cache: CacheMode = "cold"
 
 
 class GdsOptions(Target):
-    tool: Literal["gdsio", "kvikio"] | None = None
-    gpus: Count | None = None
-    transfer_sizes: Annotated[list[Annotated[Block, AfterValidator(_whole_pages)]], _LIST, _RISING] = [
-        4 * KIB << 2 * step for step in range(6)
-    ]
-    workers: Annotated[list[Threads], _LIST, _RISING] = [1, 4, 16, 32]
-    size: Annotated[Size, Field(ge=MIB)] = 32 * GIB
-    duration: Annotated[Seconds, Field(ge=1, le=600)] = 5
+    tool: Annotated[
+        Literal["gdsio", "kvikio"] | None,
+        Flag("Program that does the reads. Default: gdsio if it is installed.", "gdsio|kvikio"),
+    ] = None
+    gpus: Annotated[Count | None, Flag("Number of GPUs to use on each node. Default: all.", "N")] = None
+    transfer_sizes: Annotated[
+        list[Annotated[Block, AfterValidator(_require_whole_pages)]],
+        _LIST,
+        _SORTED,
+        Flag("Read sizes to try. Default: 4KiB to 4MiB.", "SIZE,..."),
+    ] = [4 * KIB << 2 * step for step in range(6)]
+    workers: Annotated[
+        list[Threads],
+        _LIST,
+        _SORTED,
+        Flag("Numbers of workers to try for each GPU. Default: 1,4,16,32.", "N,..."),
+    ] = [1, 4, 16, 32]
+    size: Annotated[Size, Field(ge=MIB), Flag("Total size of each node's files. Default: 32GiB.", "SIZE")] = (
+        32 * GIB
+    )
+    duration: Annotated[Seconds, Field(ge=1, le=600), Flag("Time for each measurement.", "TIME")] = 5

@@ -1,23 +1,38 @@
-"""The flags of `stoker data make`."""
+"""The options of `stoker data make`. Each field is a flag."""
 
 from typing import Annotated
 
 from pydantic import Field
 
+from stoker.job.options import Flag, SiteName, WorkloadName
 from stoker.schema import Config, Count, Size, Whole
 
 
 class MakeOptions(Config):
-    workload: str = "resnet50"
-    site: str | None = None
-    files: Count | None = None
-    samples_per_file: Count | None = None
-    sample_size: Annotated[Size, Field(gt=0, le=1_000_000_000)] | None = None
-    size: Size | None = None
-    memory_times: Annotated[float, Field(gt=0)] | None = None
-    pack: str | None = None
-    replicate: str | None = None
-    copies: Count = 5
-    gzip: bool = False
-    seed: Whole = 0
-    ranks: Count | None = None
+    workload: WorkloadName = "resnet50"
+    site: SiteName = None
+    files: Annotated[Count | None, Flag("Number of files to write. Default: enough for 1 GB.", "N")] = None
+    samples_per_file: Annotated[
+        Count | None, Flag("Number of samples in each file. Default: the workload's.", "N")
+    ] = None
+    sample_size: Annotated[
+        Annotated[Size, Field(gt=0, le=1_000_000_000)] | None,
+        Flag("Mean size of a sample. Default: the workload's.", "SIZE"),
+    ] = None
+    size: Annotated[Size | None, Flag("Size of the whole dataset, in place of --files.", "SIZE")] = None
+    memory_times: Annotated[
+        Annotated[float, Field(gt=0)] | None,
+        Flag(
+            "Make the dataset N times as large as the nodes' memory. With 5, it outgrows their caches.", "N"
+        ),
+    ] = None
+    pack: Annotated[str | None, Flag("Pack these JPEG class folders into TFRecord shards.", "PATH|URL")] = (
+        None
+    )
+    replicate: Annotated[str | None, Flag("Copy this dataset --copies times.", "PATH|URL")] = None
+    copies: Annotated[Count, Flag("Number of copies that --replicate makes.", "N")] = 5
+    gzip: Annotated[bool, Flag("Compress the TFRecord files with gzip.")] = False
+    seed: Annotated[Whole, Flag("Random seed for the samples and their order.", "N")] = 0
+    ranks: Annotated[Count | None, Flag("Number of writing processes. Default: one for each core.", "N")] = (
+        None
+    )

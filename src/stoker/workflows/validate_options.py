@@ -1,21 +1,29 @@
-"""The flags of `stoker validate`."""
+"""The options of `stoker validate`. Each field is a flag."""
 
 from typing import Annotated
 
 from pydantic import Field
 
-from stoker.job.options import Options
-from stoker.schema import Count, Seconds, Whole
+from stoker.job.options import Duration, EmulationOptions, Flag, Options
+from stoker.schema import Count
 
 
-class ValidateOptions(Options):
-    gpus: Count | None = None
-    max_gpus: Count | None = None
-    repeats: Annotated[Count, Field(ge=2, le=100)] = 3
-    allow_unknown_cache: bool = False
-    duration: Annotated[Seconds, Field(gt=0)] = 60
-    shuffle_buffer: Whole = 0  # it changes no read, and what it holds would count as read in no time
+class ValidateOptions(EmulationOptions):
+    gpus: Annotated[
+        Count | None, Flag("Pass only if this many GPUs are fed. Default: any number passes.", "N")
+    ] = None
+    max_gpus: Annotated[
+        Count | None, Flag("Try no more GPUs than this. Default: what the clients and the data allow.", "N")
+    ] = None
+    duration: Annotated[Duration, Flag("Length of each trial.", "TIME")] = 60
+    repeats: Annotated[
+        Count, Field(ge=2, le=100), Flag("Number of trials that must agree on the most GPUs fed.", "N")
+    ] = 3
+    allow_unknown_cache: Annotated[
+        bool, Flag("Accept trials that cannot be proved cold. The report says so.")
+    ] = False
 
     def of_a_trial(self) -> Options:
         """Returns the options of the run that each trial repeats at its own size."""
-        return Options(**self.model_dump(include=set(Options.model_fields)) | {"ranks": 1})
+        # A shuffle buffer changes no read, and the samples that it holds would count as read in no time.
+        return Options(**self.model_dump(include=set(Options.model_fields)), ranks=1, shuffle_buffer=0)

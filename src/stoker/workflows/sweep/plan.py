@@ -11,7 +11,8 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from stoker import SHIPPED
 from stoker.errors import SetupError
-from stoker.job.options import Options
+from stoker.job.options import Options, PipelineOptions
+from stoker.probes.options import Target
 from stoker.schema import Command, Config, Count, Seconds, choices, read_yaml, validate
 
 MAX_JOBS = 1000  # before exclusions
@@ -29,10 +30,9 @@ class SweepPoint(Options):
     probe: Literal["files", "write", "decode", "gds"] | None = None  # in place of a run
 
     def arguments(self) -> list[str]:
-        """Of `stoker`. A probe takes only the settings that say where and what to read."""
-        decoding = ["workload", "data", "ranks", "batch_size", "image_size", "read_threads"]
-        taken = ["storage", *decoding] if self.probe == "decode" else ["storage"]
-        options = Options(**self.model_dump(include=set(taken if self.probe else Options.model_fields)))
+        """Returns the arguments of `stoker`. A probe takes only the keys that say where and what to read."""
+        shared = PipelineOptions if self.probe == "decode" else Target if self.probe else Options
+        options = Options(**self.model_dump(include=set(shared.model_fields)))
         return [*(["probe", self.probe] if self.probe else ["run"]), *options.flags()]
 
 
