@@ -1,4 +1,4 @@
-# Stoker's stack for a GPU cluster. docs/installing.md says how to use it, and gives the variant for CPUs.
+# This is Stoker's stack for a GPU cluster. docs/installing.md says how to use it, and gives the variant for CPUs.
 # Each name, version and variant is checked against the recipes at the tag below. It has not been concretized.
 spack:
   repos:
@@ -6,7 +6,7 @@ spack:
     builtin:
       tag: v2026.06.0
   config:
-    deprecated: true  # every py-horovod is
+    deprecated: true  # every version of py-horovod is deprecated
   concretizer:
     unify: true
   view: true
@@ -30,7 +30,8 @@ spack:
     - darshan-runtime@3.5.0 +mpi +mmap_logs scheduler=slurm  # add +lustre where the site has Lustre
     - py-darshan@3.5.0
 
-    # Stoker's own. Spack has no obstore or hdfs-native; pip adds them.
+    # Stoker itself needs these. Spack has no obstore or hdfs-native; pip adds them.
+    - py-botocore@1.43.17
     - py-crc32c@2.7.1
     - py-hatchling@1.29.0
     - py-jinja2@3.1.6
@@ -38,12 +39,13 @@ spack:
     - py-numpy@1.26
     - py-pillow@12
     - py-pip
+    - py-protobuf@4.25.3  # TensorFlow 2.15 needs one below 5
     - py-psutil@7.2.2
     - py-pydantic@2.12.5
     - py-pyyaml@6.0.3
     - py-typer@0.20.1
 
-    # For probes and mounts.
+    # Probes and mounts need these.
     - elbencho@3.0-37
     - fio@3.37
     - rclone@1.74.3
@@ -53,7 +55,7 @@ spack:
       variants: cuda_arch=70,80,90  # V100, A100, H100
       providers:
         mpi: [openmpi]
-    # The site's own: `spack external find slurm lustre`. BeeGFS has no recipe, and the site installs it.
+    # The site provides these: `spack external find slurm lustre`. BeeGFS has no recipe, and the site installs it.
     slurm:
       buildable: false
     lustre:

@@ -1,5 +1,8 @@
+import json
 import os
+import socket
 import sys
+import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -201,6 +204,60 @@ def test_keys_and_address_come_from_an_aws_profile(s3, tmp_path, environment):
     assert credentials.settings(Place(url=s3.url))["access_key_id"] == "another"
     with pytest.raises(SetupError, match="profile 'sso' has no keys.*export-credentials"):
         credentials.settings(Place(url=s3.url, options={"profile": "sso"}))
+
+
+@pytest.fixture
+def aws_files(tmp_path, monkeypatch):
+    """Returns a function that writes ~/.aws's two files, and returns the settings that they give."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(
+        socket.socket, "connect", lambda *_: pytest.fail("reading a profile used the network")
+    )
+    (tmp_path / ".aws").mkdir()
+
+    def settings(config="", keys="", **options):
+        (tmp_path / ".aws/config").write_bytes(config.encode())
+        (tmp_path / ".aws/credentials").write_bytes(keys.encode())
+        return credentials.settings(Place(url="s3://bucket", options=options))
+
+    return settings
+
+
+def test_the_credentials_file_beats_the_config_and_the_environment_beats_both(aws_files, environment):
+    config = "[default]\r\nregion = here\r\naws_access_key_id = old\r\ns3 =\r\n  addressing_style = path\r\n"
+    keys = "[default]\r\naws_access_key_id = new\r\naws_secret_access_key = 100%\r\n"
+    assert aws_files() == {}
+    assert aws_files(config, keys) == {"region": "here", "access_key_id": "new", "secret_access_key": "100%"}
+    assert aws_files(config, keys, anonymous="true") == {"region": "here", "skip_signature": "true"}
+    environment({"AWS_REGION": "there", "AWS_ACCESS_KEY_ID": "newest"})
+    assert aws_files(config, keys) == {"region": "there", "access_key_id": "newest"}
+
+
+def test_a_profiles_credential_process_gives_the_keys(aws_files):
+    printed = json.dumps(
+        {"Version": 1, "AccessKeyId": "id", "SecretAccessKey": "key", "SessionToken": "token"}
+    )
+    found = aws_files(f"[profile lab]\ncredential_process = echo '{printed}'", profile="lab")
+    assert found == {"access_key_id": "id", "secret_access_key": "key", "session_token": "token"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "complaint"),
+    [
+        ("aws_secret_access_key = hunter2", "not a file of"),
+        ("[default]\nhunter2", "not a file of"),
+        ("\ufeff[default]\naws_secret_access_key = hunter2", "byte order mark"),
+        ("[default]\ncredential_process = echo hunter2", "credential_process"),
+        ("[default]\ncredential_process = sh -c 'echo hunter2 >&2; exit 1'", "credential_process"),
+        ("[default]\ncredential_process = /no/hunter2", "credential_process"),
+    ],
+)
+def test_a_bad_profile_is_named_and_never_quoted(aws_files, keys, complaint):
+    with pytest.raises(SetupError, match=complaint) as refusal:
+        aws_files(keys=keys)
+    assert "hunter2" not in "".join(traceback.format_exception(refusal.value))
 
 
 def test_another_programs_words_are_quoted_without_secrets():

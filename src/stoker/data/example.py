@@ -1,54 +1,60 @@
-"""tf.train.Example, as far as Stoker's samples need it, so that emulation needs no TensorFlow."""
+"""Reads and writes tf.train.Example with protobuf alone, so that emulation needs no TensorFlow."""
 
-import struct
-from collections.abc import Iterator
+from functools import cache
+from typing import Any
 
 IMAGE = "image/encoded"
 LABEL = "image/class/label"
 
+# TensorFlow declares `feature` as a map. A list of entries is the same on the wire, and keeps its order.
+_DESCRIPTOR = """
+name: "example.proto" syntax: "proto3"
+message_type { name: "BytesList" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
+message_type { name: "FloatList" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_FLOAT } }
+message_type { name: "Int64List" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_INT64 } }
+message_type { name: "Feature"
+  field { name: "bytes_list" number: 1 type: TYPE_MESSAGE type_name: ".BytesList" }
+  field { name: "float_list" number: 2 type: TYPE_MESSAGE type_name: ".FloatList" }
+  field { name: "int64_list" number: 3 type: TYPE_MESSAGE type_name: ".Int64List" } }
+message_type { name: "Entry"
+  field { name: "key" number: 1 type: TYPE_STRING }
+  field { name: "value" number: 2 type: TYPE_MESSAGE type_name: ".Feature" } }
+message_type { name: "Features"
+  field { name: "feature" number: 1 label: LABEL_REPEATED type: TYPE_MESSAGE type_name: ".Entry" } }
+message_type { name: "Example" field { name: "features" number: 1 type: TYPE_MESSAGE type_name: ".Features" } }
+"""
 
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
 
+@cache
+def _example_class() -> Any:
+    """Builds the message class in a private pool, where it cannot clash with TensorFlow's."""
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
-def _field(number: int, content: bytes) -> bytes:
-    return _varint(number << 3 | 2) + _varint(len(content)) + content
-
-
-def _feature(value: bytes | int | list[float]) -> bytes:
-    if isinstance(value, bytes):
-        return _field(1, _field(1, value))
-    if isinstance(value, int):
-        return _field(3, _field(1, _varint(value)))
-    return _field(2, _field(1, struct.pack(f"<{len(value)}f", *value)))
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(text_format.Parse(_DESCRIPTOR, descriptor_pb2.FileDescriptorProto()))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
 
 
 def encode(features: dict[str, bytes | int | list[float]]) -> bytes:
-    entries = (_field(1, name.encode()) + _field(2, _feature(value)) for name, value in features.items())
-    return _field(1, b"".join(_field(1, entry) for entry in entries))
-
-
-def _fields(message: memoryview, number: int) -> Iterator[memoryview]:
-    """Down to a bytes feature's value, every field of an Example carries its length."""
-    at = 0
-    while at < len(message):
-        tag, length, shift = message[at], 0, 0
-        while True:
-            at += 1
-            length |= (message[at] & 0x7F) << shift
-            shift += 7
-            if message[at] < 0x80:
-                break
-        if tag == number << 3 | 2:
-            yield message[at + 1 : at + 1 + length]
-        at += 1 + length
+    """Serializes the features in the order given, so that the same features always give the same bytes."""
+    example = _example_class()()
+    for name, value in features.items():
+        feature = example.features.feature.add(key=name).value
+        if isinstance(value, bytes):
+            feature.bytes_list.value.append(value)
+        elif isinstance(value, int):
+            feature.int64_list.value.append(value)
+        else:
+            feature.float_list.value.extend(value)
+    return bytes(example.SerializeToString())
 
 
 def bytes_feature(example: bytes, name: str) -> bytes:
+    """Returns the first value of the named feature, or raises a ValueError."""
+    from google.protobuf.message import DecodeError
+
     try:
-        for entry in _fields(next(_fields(memoryview(example), 1)), 1):
-            if next(_fields(entry, 1)) == name.encode():
-                return bytes(next(_fields(next(_fields(next(_fields(entry, 2)), 1)), 1)))
-    except (StopIteration, IndexError):
-        pass
-    raise ValueError(f"a record is not a tf.train.Example with '{name}'")
+        features = {entry.key: entry.value for entry in _example_class().FromString(example).features.feature}
+        return bytes(features[name].bytes_list.value[0])
+    except (DecodeError, LookupError):
+        raise ValueError(f"a record is not a tf.train.Example with '{name}'") from None

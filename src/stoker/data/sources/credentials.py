@@ -1,15 +1,16 @@
-"""Cloud credentials, from where the vendors' own tools keep them. obstore finds roles and identities itself.
+"""Finds cloud credentials where the vendors' own tools keep them. obstore finds a node's role or identity.
 
-They are found on the node that needs them, and never pass through a file, a pipe or a command line of ours.
+Each node finds its own, so Stoker never writes them to a file or a command line, or sends them to another node.
 """
 
-import configparser
 import os
 import re
 
+from stoker.data import watchdog
 from stoker.data.source import Place
 from stoker.errors import SetupError
 
+PROCESS_TIMEOUT_S = 60
 REMEDY = {
     "s3": "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give the nodes a role",
     "gs": "set GOOGLE_APPLICATION_CREDENTIALS, or give the nodes a service account",
@@ -44,34 +45,62 @@ _AZURE_VARIABLES = {
 _SECRET_NAME = re.compile("SECRET|KEY|TOKEN|PASSW|SAS|CONNECTION_STRING", re.IGNORECASE)
 
 
-def _section(variable: str, default_path: str, name: str) -> dict[str, str]:
+def _sections(variable: str, default_path: str) -> dict[str, dict[str, str]]:
+    from botocore import configloader, exceptions
+
     path = os.path.expanduser(os.environ.get(variable) or default_path)
-    parser = configparser.ConfigParser(interpolation=None, strict=False)
     try:
-        parser.read(path, encoding="utf-8-sig")
-    except (configparser.Error, UnicodeError):  # its message would quote a line, which may be a key
-        raise SetupError(f"{path} is not a file of [profiles] with 'key = value' lines: mend it") from None
-    return dict(parser[name]) if name in parser else {}
+        return dict(configloader.raw_config_parse(path, parse_subsections=False))
+    except exceptions.ConfigNotFound:
+        return {}
+    except exceptions.ConfigParseError:  # its cause quotes a line, which may hold a key
+        raise SetupError(
+            f"{path} is not a file of [profiles] with 'key = value' lines. "
+            "Fix it: the AWS tools also refuse a repeated profile or key, and a byte order mark"
+        ) from None
+
+
+def _profile(name: str) -> dict[str, str]:
+    """Reads the profile's files alone. A botocore session would go on to ask the node's metadata service."""
+    from botocore.configloader import build_profile_map
+
+    configured = build_profile_map(_sections("AWS_CONFIG_FILE", "~/.aws/config"))["profiles"]
+    secret = _sections("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
+    return {**configured.get(name, {}), **secret.get(name, {})}
+
+
+def _keys_from_process(name: str, profile: dict[str, str]) -> dict[str, str]:
+    from botocore.credentials import ProcessProvider
+
+    provider = ProcessProvider(name, lambda: {"profiles": {name: profile}})
+    try:
+        keys = watchdog.started(lambda: provider.load().get_frozen_credentials()).result(PROCESS_TIMEOUT_S)
+    except Exception:  # botocore passes on errors of many types, and they quote the program's output
+        raise SetupError(
+            f"the credential_process of the AWS profile '{name}' failed, or gave no keys in "
+            f"{PROCESS_TIMEOUT_S} s. Run it by hand on this node to see why"
+        ) from None
+    found = zip(AWS_KEYS.values(), [keys.access_key, keys.secret_key, keys.token], strict=True)
+    return {ours: value for ours, value in found if value}
 
 
 def _from_environment(variables: dict[str, str]) -> dict[str, str]:
-    """Of two variables for one thing, the later wins."""
+    """Returns the variables that are set, by obstore's names. Of two for one name, the later wins."""
     return {ours: os.environ[name] for name, ours in variables.items() if os.environ.get(name)}
 
 
 def _aws(profile: str | None, anonymous: bool) -> dict[str, str]:
-    """As for the AWS CLI, keys in the environment beat all but a profile that is asked for."""
+    """Follows the AWS CLI: keys in the environment beat any profile but one that the storage names."""
     named = profile or os.environ.get("AWS_PROFILE")
-    found = {
-        **_section("AWS_CONFIG_FILE", "~/.aws/config", f"profile {named}" if named else "default"),
-        **_section("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials", named or "default"),
-    }
+    found = _profile(named or "default")
     address = {name.removesuffix("_url"): found[name] for name in ("region", "endpoint_url") if name in found}
     address |= _from_environment(_AWS_ADDRESS)
     if anonymous:
         return address
     if os.environ.get("AWS_ACCESS_KEY_ID") and not profile:
         return address | _from_environment(AWS_KEYS)
+    if "aws_access_key_id" not in found and "credential_process" in found:
+        return address | _keys_from_process(named or "default", found)
     if named and "aws_access_key_id" not in found:
         raise SetupError(
             f"the AWS profile '{named}' has no keys in ~/.aws/credentials. If it uses single sign-on or a role, "
@@ -87,7 +116,7 @@ def _azure() -> dict[str, str]:
 
 
 def settings(place: Place) -> dict[str, str]:
-    """The address and the keys of a bucket, by obstore's names. The site config has the last word."""
+    """Returns a bucket's address and keys, by obstore's names. The site config overrides the rest."""
     options, names = place.options, {"endpoint": "endpoint", "anonymous": "skip_signature"}
     if place.scheme == "s3":
         found, names["region"] = _aws(options.get("profile"), "anonymous" in options), "region"
@@ -101,7 +130,7 @@ def settings(place: Place) -> dict[str, str]:
 
 
 def redacted(text: str, environment: dict[str, str] | None = None) -> str:
-    """For quoting another program's words: without the values of secret variables, or any URL's query."""
+    """Removes the values of secret variables, and any URL's user and query, from another program's output."""
     for name, value in (environment or os.environ).items():
         if _SECRET_NAME.search(name) and len(value) >= 8:
             text = text.replace(value, "***")
