@@ -78,7 +78,7 @@ def pip_install(prefix: Path, *arguments: str) -> None:
 
 
 def build(prefix: Path, stamp: str) -> None:
-    """The stamp is written last, so an interrupted build starts afresh."""
+    """Builds the environment. The stamp is written last, so an interrupted build starts afresh."""
     (prefix / "stamp").unlink(missing_ok=True)
     for part in ("conda", "bootstrap"):
         shutil.rmtree(prefix / part, ignore_errors=True)
@@ -116,5 +116,5 @@ if __name__ == "__main__":
     except KeyboardInterrupt:
         sys.exit("env/run: interrupted. Run it again to start the build afresh.")
     except Exception as error:
-        sys.exit(f"env/run: the build failed: {error}\nMend that and run it again.")
+        sys.exit(f"env/run: the build failed: {error}\nFix that and run it again.")
     os._exit(0)  # rattler's threads can abort the interpreter as it ends

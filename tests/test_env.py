@@ -1,4 +1,4 @@
-"""env/run's decisions, with a builder that only leaves the stamp. CI's first step is the real build."""
+"""Tests env/run's decisions with a builder that only leaves the stamp. CI's first step is the real build."""
 
 import shutil
 

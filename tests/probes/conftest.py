@@ -11,7 +11,7 @@ AWKWARD = "a b'c\"$(touch hacked):[1-2],@%j"
 
 @pytest.fixture
 def place(disk, tmp_path):
-    """A folder on a real disk, with someone's file in it. Afterwards it must hold that file alone."""
+    """Gives a folder on a real disk, with someone's file in it. Afterwards it must hold that file alone."""
     folder = disk.path / f"{tmp_path.name} {AWKWARD}"
     folder.mkdir()
     (folder / "theirs").write_text("kept")

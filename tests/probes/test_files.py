@@ -108,7 +108,7 @@ def test_nodes_that_took_turns_are_not_added_up():
 
 
 def test_a_file_of_any_size_is_read_in_large_whole_blocks():
-    load = files._load(files.FULL, 2_828_486, 4, [1e8, 1e8])
+    load = files._load_for_cell(files.FULL, 2_828_486, 4, [1e8, 1e8])
     assert (load.file_bytes, load.block_bytes) == (2_828_484, 942_828)
 
 
@@ -134,7 +134,7 @@ def test_quick_keeps_to_its_minute_on_a_slow_disk(monkeypatch):
             for each in ("write", "read")
         ]
 
-    monkeypatch.setattr(files, "_cell", cell)
+    monkeypatch.setattr(files, "_measure_cell", cell)
     monkeypatch.setattr(files.time, "monotonic", lambda: clock[0])
     found = list(
         files.measure(
@@ -153,10 +153,12 @@ def test_needs_are_those_of_the_published_step_times():
 
 def test_an_old_fio_with_no_start_times_and_a_warning_is_read():
     jobs = [{"read": {"runtime": ms, "io_bytes": 100}} for ms in (1500, 2000)]
-    span = fio.span_of("fio: a warning\n" + json.dumps({"jobs": jobs}), "read", asked_at=100, ended_at=103)
-    assert span == Transfer(bytes=200, start_s=1, end_s=3)
+    transfer = fio.transfer_of(
+        "fio: a warning\n" + json.dumps({"jobs": jobs}), "read", asked_at=100, ended_at=103
+    )
+    assert transfer == Transfer(bytes=200, start_s=1, end_s=3)
     with pytest.raises(StokerError, match="no results"):
-        fio.span_of("", "read", 0, 0)
+        fio.transfer_of("", "read", 0, 0)
 
 
 def test_elbenchos_results_are_read_by_name_from_the_last_thread():

@@ -17,7 +17,7 @@ def test_durable_is_timed_apart_from_returned_and_meets_the_cap(disk, place, pro
     [written] = record.probe.write
     assert (written.bytes, written.writes, written.progress[-1]) == (32 << 20, 32, 32 << 20)
     assert written.bytes / written.durable_s == pytest.approx(8e6, rel=0.1)
-    assert written.returned_s < written.durable_s
+    assert written.returned_s < written.durable_s / 2  # the page cache took it all at once
     assert 0 < written.mean_latency_s <= written.p99_latency_s <= written.max_latency_s
     assert written.vm["vm.dirty_ratio"] == int(Path("/proc/sys/vm/dirty_ratio").read_text())
     assert "noatime" in printed

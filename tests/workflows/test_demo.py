@@ -15,7 +15,8 @@ def test_the_demo_trains_resnet_50_on_two_nodes_and_leaves_nothing_running(tmp_p
     record = load_record(tmp_path / "out")
     assert (record.status, record.settings.workload, record.settings.mode) == ("ok", "resnet50", "train")
     assert [rank.node for rank in record.measurement.ranks] == ["n1", "n2"]
-    assert len({rank.weights_digest for rank in record.measurement.ranks}) == 1
+    first, second = (rank.weights_digest for rank in record.measurement.ranks)
+    assert first and first == second
     assert record.measurement.samples == 384 and "stand-in" in done.stdout
     environments = (process.info["environ"] or {} for process in psutil.process_iter(["environ"]))
     assert not any(each.get("STOKER_DEMO_TEST") == str(tmp_path) for each in environments)

@@ -1,4 +1,4 @@
-"""`stoker init`, `stoker doctor` and env/activate."""
+"""Tests `stoker init`, `stoker doctor` and env/activate."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Sweeps on the sandbox's real Slurm."""
+"""Runs sweeps on the sandbox's real Slurm."""
 
 import json
 import shutil

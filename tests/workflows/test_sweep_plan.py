@@ -90,6 +90,14 @@ def test_default_all_and_units_in_exclusions(jobs):
     ]
 
 
+def test_a_probe_takes_only_the_keys_that_say_where_and_what_to_read(jobs):
+    files, decode = jobs(
+        "settings: {storage: a, batch_size: 4, duration: 9}\nmatrix: {probe: [files, decode]}"
+    )
+    assert files.arguments == ["probe", "files", "--storage=a"]
+    assert decode.arguments == ["probe", "decode", "--storage=a", "--batch-size=4"]
+
+
 def test_gpus_are_asked_for_only_to_train(jobs, monkeypatch):
     monkeypatch.delenv("SBATCH_GRES", raising=False)
     emulated, trained = jobs("settings: {ranks_per_node: 4}\nmatrix: {mode: [emulate, train]}")

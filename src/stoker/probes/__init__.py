@@ -1,1 +1,1 @@
-"""Raw measurements."""
+"""The probes take raw measurements, with no model."""

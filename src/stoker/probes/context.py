@@ -1,4 +1,4 @@
-"""What the probes share: a folder for each node, and one clock over all the nodes."""
+"""Gives the probes a folder for each node, and one clock over all the nodes."""
 
 import os
 from collections.abc import Collection, Iterator, Sequence
@@ -13,42 +13,44 @@ from stoker.schema import Frozen
 
 
 class Transfer(Frozen):
-    """What one node moved. Times count from the request, which reaches all nodes at once."""
+    """Says how much one node moved, and when. Times count from the request, which reaches all nodes at once."""
 
     bytes: int
     start_s: float
     end_s: float
 
 
-def elapsed_s(spans: Collection[Transfer]) -> float:
-    """From the first start to the last end: a sum of the nodes' own rates would hide that they took turns."""
-    return max(max(span.end_s for span in spans) - min(span.start_s for span in spans), 1e-3)
+def elapsed_s(transfers: Collection[Transfer]) -> float:
+    """Returns the time from the first start to the last end, which shows it if the nodes took turns."""
+    return max(
+        max(transfer.end_s for transfer in transfers) - min(transfer.start_s for transfer in transfers), 1e-3
+    )
 
 
 @dataclass(frozen=True)
 class ProbeContext:
     nodes: Nodes
-    folders: list[str]  # by node
-    shared: bool  # each node sees the others' folders
+    folders: list[str]  # one for each node
+    shared: bool  # whether each node sees the others' folders
     file_system: str
     caches: Caches
     client_memory: int
 
 
-def inside(folder: str, argv: Sequence[str]) -> list[str]:
-    """The tools give colons, commas and brackets in a path meanings of their own, so they never see one."""
+def in_folder(folder: str, argv: Sequence[str]) -> list[str]:
+    """Wraps a command to run in the folder. The tools misread a path with colons, commas or brackets."""
     return ["sh", "-c", 'cd "$0" && exec "$@"', folder, *argv]
 
 
 @contextmanager
 def own_part(folders: list[str], name: str = "") -> Iterator[None]:
-    """This node's folder, or a new one inside it."""
+    """Makes this node's folder, or the named one inside it, and removes it afterwards."""
     with host.own_folder(os.path.join(folders[agent.index()], name).rstrip("/")):
         yield
 
 
 def check_space(folders: list[str], bytes_a_node: int) -> int:
-    """Returns how many nodes write to the file system that this one sees."""
+    """Requires space for all the nodes that write to this node's file system, and returns their number."""
     writers = sum(map(os.path.isdir, folders))
     try:
         host.require_space(os.path.dirname(folders[agent.index()]), writers * bytes_a_node)

@@ -1,4 +1,4 @@
-"""Keeping cuFile from falling back to a bounce buffer unnoticed."""
+"""Keeps cuFile from falling back to a bounce buffer unnoticed."""
 
 import json
 import os
@@ -11,7 +11,7 @@ _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DO
 
 
 def environment(scratch: Path, allow_fallback: bool) -> dict[str, str]:
-    """The site's own settings, with cuFile's counters written to `scratch`/cufile.log."""
+    """Returns an environment with the site's cuFile settings, and the counters logged in `scratch`."""
     site_file = Path(os.environ.get("CUFILE_ENV_PATH_JSON", "/etc/cufile.json"))
     try:
         text = site_file.read_text() if site_file.exists() else "{}"
@@ -34,7 +34,7 @@ def environment(scratch: Path, allow_fallback: bool) -> dict[str, str]:
 
 
 def fallback_in(scratch: Path) -> str | None:
-    """Some settings, such as posix_gds_min_kb, send reads through the host even where that is forbidden."""
+    """Returns the log's evidence of a fallback. Settings such as posix_gds_min_kb cause one even if it is forbidden."""
     log = "".join(file.read_text(errors="replace") for file in scratch.glob("cufile*.log"))
     if bounced := sum(map(int, re.findall(r"Read: bw=[^:\n]*? posix=(\d+)", log))):
         return f"cuFile counted {bounced:,} reads that went through the host"

@@ -1,4 +1,4 @@
-"""The kernel's vm.dirty_* settings on this node."""
+"""Reads and changes the kernel's vm.dirty_* settings on this node."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,7 +21,7 @@ def _set(command: list[str], name: str, value: int) -> None:
         raise StokerError(f"the site's set_sysctl left {name} at {found}, not {value}")
 
 
-def _put_back(command: list[str], name: str, value: int) -> None:
+def _restore(command: list[str], name: str, value: int) -> None:
     if settings()[name] != value:
         _set(command, name, value)
 
@@ -33,11 +33,11 @@ def changed(command: list[str], wanted: dict[str, int]) -> Iterator[None]:
         raise SetupError(f"this kernel shows no {min(missing)}")
     with ExitStack() as stack:
         for name, value in wanted.items():
-            # A limit is a ratio or bytes, and setting one zeroes the other: the one in force must come back.
+            # A limit is a ratio or bytes, and setting one zeroes the other, so restore the one in force.
             as_bytes, as_ratio = name.replace("_ratio", "_bytes"), name.replace("_bytes", "_ratio")
             in_force = as_bytes if before.get(as_bytes) else as_ratio
-            undo = cleanup.Call.of(_put_back, command, in_force, before[in_force])
-            put_back = [*command, f"{in_force}={before[in_force]}"]
-            stack.enter_context(cleanup.owned(f"the change of {name}", put_back, undo))
+            undo = cleanup.Call.of(_restore, command, in_force, before[in_force])
+            restore_command = [*command, f"{in_force}={before[in_force]}"]
+            stack.enter_context(cleanup.owned(f"the change of {name}", restore_command, undo))
             _set(command, name, value)
         yield

@@ -1,4 +1,4 @@
-"""elbencho, as one process on each node: its service mode would open a port to anyone."""
+"""Runs elbencho as one process on each node, since its service mode would open a port to anyone."""
 
 import csv
 import tempfile
@@ -9,7 +9,7 @@ from stoker.cluster import commands
 from stoker.data.sources import posix
 from stoker.errors import StokerError
 from stoker.probe_result import Phase
-from stoker.probes.context import Transfer, inside
+from stoker.probes.context import Transfer, in_folder
 from stoker.probes.fio import Load
 
 
@@ -24,10 +24,10 @@ def command(phase: Phase, load: Load, limit_s: int | None, csv_file: str) -> lis
 
 
 def result_of(lines: Iterable[str], phase: Phase, load: Load) -> tuple[int, float]:
-    """Bytes and seconds, until the last thread was done."""
+    """Returns the bytes moved and the seconds taken until the last thread was done."""
     try:
         [row] = [row for row in csv.DictReader(lines) if row["operation"] == phase.upper()]
-        # It rounds down to whole MiB, and counts only whole files.
+        # elbencho rounds down to whole MiB, and counts only whole files.
         moved = max(int(row["MiB [last]"] or 0) << 20, int(row["entries [last]"] or 0) * load.file_bytes)
         return moved, int(row["time ms [last]"]) / 1000
     except (ValueError, KeyError):
@@ -37,10 +37,10 @@ def result_of(lines: Iterable[str], phase: Phase, load: Load) -> tuple[int, floa
 def run(folder: str, phase: Phase, load: Load, limit_s: int | None, timeout_s: float) -> Transfer:
     asked_at = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch, open(f"{scratch}/csv", "w+") as results:
-        commands.run(inside(folder, command(phase, load, limit_s, results.name)), timeout_s)
+        commands.run(in_folder(folder, command(phase, load, limit_s, results.name)), timeout_s)
         ended_s = time.monotonic() - asked_at
         moved, seconds = result_of(results, phase, load)
     if phase == "read":
         return Transfer(bytes=moved, start_s=ended_s - seconds, end_s=ended_s)
-    posix.flush(folder)  # it has no fsync, and its --sync waits for every file system of the node
+    posix.flush(folder)  # elbencho has no fsync, and its --sync waits for every file system of the node
     return Transfer(bytes=moved, start_s=ended_s - seconds, end_s=time.monotonic() - asked_at)

@@ -1,4 +1,4 @@
-"""Write and read throughput, over file size by threads."""
+"""Measures write and read throughput for a grid of file sizes and thread counts."""
 
 import math
 import os
@@ -24,7 +24,7 @@ from stoker.workload import SHIPPED, load_workload
 PHASE_TIMEOUT_S = 1800
 MAX_FILES = 50_000  # on a node at once
 FIRST_GUESS_BYTES_PER_S = 8 * MIB
-CELL = "files"
+SUBFOLDER = "files"
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Grid:
     file_sizes: Sequence[int]
     threads: Sequence[int]
     most_bytes: int  # on a node at once
-    phase_s: float  # to aim for in the slower phase
+    phase_s: float  # the target length of a cell's slower phase
     total_s: float = math.inf
 
 
@@ -61,7 +61,7 @@ def find_tool(wanted: str | None) -> str:
 
 
 def needs(gpu: str, gpus_a_node: int, nodes: int) -> list[Need]:
-    """Of the shipped workloads that have a step time for this GPU."""
+    """Returns the read rate needed by each shipped workload that has a step time for this GPU."""
     workloads = [load_workload(path.stem) for path in sorted(SHIPPED.glob("*.yaml"))]
     return [
         Need(
@@ -78,11 +78,11 @@ def needs(gpu: str, gpus_a_node: int, nodes: int) -> list[Need]:
 
 
 def _write(tool: str, folders: list[str], load: Load) -> Transfer:
-    folder = f"{folders[agent.index()]}/{CELL}"
-    span = (fio.run if tool == "fio" else elbencho.run)(folder, "write", load, None, PHASE_TIMEOUT_S)
-    if span.bytes != load.bytes:
-        raise StokerError(f"{tool} wrote {span.bytes:,} bytes of {load.bytes:,}")
-    return span
+    folder = f"{folders[agent.index()]}/{SUBFOLDER}"
+    transfer = (fio.run if tool == "fio" else elbencho.run)(folder, "write", load, None, PHASE_TIMEOUT_S)
+    if transfer.bytes != load.bytes:
+        raise StokerError(f"{tool} wrote {transfer.bytes:,} bytes of {load.bytes:,}")
+    return transfer
 
 
 def _flush(folders: list[str], server_folder: str | None) -> None:
@@ -100,19 +100,19 @@ def _evict(folders: list[str], caches: cache.Caches) -> None:
 def _read(
     tool: str, folders: list[str], load: Load, limit_s: int, server_folder: str | None
 ) -> tuple[Transfer, int, int | None]:
-    """Also the bytes that the tool fetched from a device, and those that this node's server did."""
+    """Reads the files. Returns the transfer, and the bytes that the tool and this node's server got from a disk."""
     server_disk = counters.disk_of(server_folder)
     server, before = counters.NodeCounters(server_disk), counters.device_bytes()
     server.start()
-    folder = f"{folders[agent.index()]}/{CELL}"
-    span = (fio.run if tool == "fio" else elbencho.run)(folder, "read", load, limit_s, PHASE_TIMEOUT_S)
-    return span, counters.device_bytes() - before, server.stop() if server_disk else None
+    folder = f"{folders[agent.index()]}/{SUBFOLDER}"
+    transfer = (fio.run if tool == "fio" else elbencho.run)(folder, "read", load, limit_s, PHASE_TIMEOUT_S)
+    return transfer, counters.device_bytes() - before, server.stop() if server_disk else None
 
 
 def _point(
-    phase: Phase, load: Load, spans: Sequence[Transfer], state: CacheState = "unknown", evidence: str = ""
+    phase: Phase, load: Load, transfers: Sequence[Transfer], state: CacheState = "unknown", evidence: str = ""
 ) -> FilesPoint:
-    moved, seconds = sum(span.bytes for span in spans), elapsed_s(spans)
+    moved, seconds = sum(transfer.bytes for transfer in transfers), elapsed_s(transfers)
     return FilesPoint(
         phase=phase,
         file_bytes=load.file_bytes,
@@ -126,34 +126,36 @@ def _point(
     )
 
 
-def _cell(context: ProbeContext, tool: str, load: Load, read_limit_s: int) -> tuple[FilesPoint, FilesPoint]:
+def _measure_cell(
+    context: ProbeContext, tool: str, load: Load, read_limit_s: int
+) -> tuple[FilesPoint, FilesPoint]:
     nodes, caches = context.nodes.within(PHASE_TIMEOUT_S + 30), context.caches
-    # A neighbour's files, where it can see them: a node remembers the names and sizes of its own.
-    others = context.folders[1:] + context.folders[:1] if context.shared else context.folders
-    with nodes.hold(own_part, context.folders, CELL):
+    # Each node reads a neighbour's files if it can, since it has cached the names and sizes of its own.
+    read_folders = context.folders[1:] + context.folders[:1] if context.shared else context.folders
+    with nodes.hold(own_part, context.folders, SUBFOLDER):
         nodes.call(_flush, context.folders, caches.server_folder)
         written = nodes.call(_write, tool, context.folders, load)
         nodes.call(_flush, context.folders, caches.server_folder)
         nodes.call(_evict, context.folders, caches)
         if caches.server_command:
             nodes.run_here(caches.server_command)
-        read = nodes.call(_read, tool, others, load, read_limit_s, caches.server_folder)
-    spans, fetched, served = zip(*read.values(), strict=True)
+        read = nodes.call(_read, tool, read_folders, load, read_limit_s, caches.server_folder)
+    transfers, fetched, served = zip(*read.values(), strict=True)
     evidence = cache.Evidence(
         file_system=context.file_system,
-        read_bytes=sum(span.bytes for span in spans),
+        read_bytes=sum(transfer.bytes for transfer in transfers),
         device_bytes=sum(fetched),
         server_disk_bytes=None if None in served else sum(served),
         first_epoch=False,  # writing the files may have filled a cache on the nodes
-        dataset_bytes=load.bytes * len(spans),
+        dataset_bytes=load.bytes * len(transfers),
         client_memory=context.client_memory,
     )
     judged = cache.judge(evidence, caches)
-    return _point("write", load, list(written.values())), _point("read", load, spans, *judged)
+    return _point("write", load, list(written.values())), _point("read", load, transfers, *judged)
 
 
-def _load(grid: Grid, file_bytes: int, threads: int, rates: Sequence[float]) -> Load:
-    """The rates are those of writing and of reading, on one node."""
+def _load_for_cell(grid: Grid, file_bytes: int, threads: int, rates: Sequence[float]) -> Load:
+    """Sizes a cell from one node's rates of writing and of reading."""
     wanted = min(grid.phase_s * min(rates), grid.most_bytes)
     files = max(1, min(int(wanted / file_bytes), MAX_FILES) // threads)
     blocks = math.ceil(file_bytes / MIB)
@@ -164,8 +166,8 @@ def _load(grid: Grid, file_bytes: int, threads: int, rates: Sequence[float]) -> 
 def measure(
     context: ProbeContext, tool: str, grid: Grid, note: Callable[[str], None]
 ) -> Iterator[Sequence[FilesPoint]]:
-    """Each cell is sized from the rates of the one before, and is taken again if that proves far too small."""
-    # Up one row and down the next, so that each cell follows one like it.
+    """Measures each cell. Its size comes from the last cell's rates, and it is repeated if that was far too small."""
+    # The order goes up one row and down the next, so that each cell follows a similar one.
     cells = [
         (file_bytes, threads)
         for row, file_bytes in enumerate(grid.file_sizes)
@@ -176,15 +178,15 @@ def measure(
     left_out = []
     for number, (file_bytes, threads) in enumerate(cells):
         found: Sequence[FilesPoint] = ()
-        load = _load(grid, file_bytes, threads, rates)
+        load = _load_for_cell(grid, file_bytes, threads, rates)
         reserved_s = (len(cells) - number) * (1.5 * grid.phase_s + 1)  # for each cell still to come
         for _ in range(4):
             needed_s = reserved_s if found else load.bytes / rates[0] + read_limit_s
             if time.monotonic() + needed_s > deadline or load.bytes > grid.most_bytes:
                 break
-            found = _cell(context, tool, load, read_limit_s)
+            found = _measure_cell(context, tool, load, read_limit_s)
             rates = [max(point.bytes_per_s, 1) / len(context.folders) for point in found]
-            tried, load = load, _load(grid, file_bytes, threads, rates)
+            tried, load = load, _load_for_cell(grid, file_bytes, threads, rates)
             if load.files < 2 * tried.files:
                 break
         if found:

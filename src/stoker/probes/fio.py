@@ -1,4 +1,4 @@
-"""fio: its command line, and its results."""
+"""Builds fio's command line, runs it, and reads its results."""
 
 import json
 import os
@@ -9,15 +9,15 @@ from typing import Any
 from stoker.cluster import commands
 from stoker.errors import StokerError
 from stoker.probe_result import Phase
-from stoker.probes.context import Transfer, inside
+from stoker.probes.context import Transfer, in_folder
 from stoker.schema import Frozen
 
 
 class Load(Frozen):
-    """On one node. Each thread has a folder, and takes its files one after another."""
+    """Describes one node's work. Each thread has a folder, and takes its files one after another."""
 
     threads: int
-    files: int  # of each thread
+    files: int  # for each thread
     file_bytes: int
     block_bytes: int
 
@@ -33,20 +33,20 @@ def command(phase: Phase, load: Load, limit_s: int | None = None) -> list[str]:
         *[f"--numjobs={load.threads}", f"--nrfiles={load.files}", f"--filesize={load.file_bytes}"],
         *[f"--bs={load.block_bytes}", "--ioengine=psync", "--filename_format=$jobnum/$filenum"],
         *["--openfiles=1", "--file_service_type=sequential", "--invalidate=0", "--fadvise_hint=0"],
-        # Random content in every write, or a storage that compresses would look faster than it is.
+        # Every write gets random content, or a storage that compresses would look faster than it is.
         *([*writing, "--refill_buffers"] if phase == "write" else ["--allow_file_create=0"]),
         *([f"--runtime={limit_s}"] if limit_s else []),
     ]
 
 
-def span_of(output: str, phase: Phase, asked_at: float, ended_at: float) -> Transfer:
+def transfer_of(output: str, phase: Phase, asked_at: float, ended_at: float) -> Transfer:
     try:
         jobs: list[Any] = json.JSONDecoder().raw_decode(output[output.index("{") :])[0]["jobs"]
         lengths = [job[phase]["runtime"] / 1000 for job in jobs]
         moved = sum(job[phase]["io_bytes"] for job in jobs)
     except (ValueError, KeyError):
         raise StokerError(f"fio printed no results that Stoker can read: {output[-200:]!r}") from None
-    # Before version 3.36 it does not say when a thread started.
+    # Before version 3.36, fio does not say when a thread started.
     starts = [job.get("job_start", 1000 * (ended_at - max(lengths))) / 1000 - asked_at for job in jobs]
     ends = [start + length for start, length in zip(starts, lengths, strict=True)]
     return Transfer(bytes=moved, start_s=min(starts), end_s=max(ends))
@@ -58,5 +58,5 @@ def run(
     asked_at = time.time()
     for thread in range(load.threads if phase == "write" else 0):
         os.mkdir(f"{folder}/{thread}")
-    output = commands.run(inside(folder, [*command(phase, load, limit_s), *more]), timeout_s)
-    return span_of(output, phase, asked_at, time.time())
+    output = commands.run(in_folder(folder, [*command(phase, load, limit_s), *more]), timeout_s)
+    return transfer_of(output, phase, asked_at, time.time())

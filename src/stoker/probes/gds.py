@@ -1,4 +1,4 @@
-"""Random reads into GPU memory: direct, against through a bounce buffer."""
+"""Compares random reads into GPU memory with GPUDirect Storage and through a bounce buffer."""
 
 import importlib.util
 import os
@@ -17,7 +17,7 @@ from stoker.cluster.nvidia import count_gpus
 from stoker.errors import SetupError, StokerError
 from stoker.probe_result import GdsPath, GdsPoint
 from stoker.probes import cufile
-from stoker.probes.context import ProbeContext, Transfer, elapsed_s, inside
+from stoker.probes.context import ProbeContext, Transfer, elapsed_s, in_folder
 from stoker.probes.options import MIB, GdsOptions
 from stoker.schema import Frozen
 
@@ -28,8 +28,8 @@ _RESULT = re.compile(
 )
 
 
-class Task(Frozen):
-    """For each GPU of a node. Each worker has a file."""
+class GdsTask(Frozen):
+    """Describes the work for each GPU of a node. Each worker has a file of its own."""
 
     tool: str  # KVIKIO, or the path of gdsio
     path: GdsPath | Literal["write"]
@@ -40,14 +40,14 @@ class Task(Frozen):
     seconds: int
 
 
-class _Reads(Frozen):
-    span: Transfer
+class _GpuReads(Frozen):
+    transfer: Transfer
     latency_s: float
     fallback: str | None
 
 
 def find_tool(wanted: str | None, gpus: int | None) -> tuple[str, int]:
-    """Also the GPUs to use on this node."""
+    """Returns the tool, and the number of GPUs to use on this node."""
     if not (found := count_gpus()):
         raise SetupError(
             "probe gds reads into GPU memory, and nvidia-smi shows no GPU here. Run it on a GPU node "
@@ -63,7 +63,7 @@ def find_tool(wanted: str | None, gpus: int | None) -> tuple[str, int]:
     raise SetupError(f"probe gds needs gdsio (on the path or in {tools}), or KvikIO and CuPy in this Python")
 
 
-def command(task: Task, gpu: int) -> list[str]:
+def command(task: GdsTask, gpu: int) -> list[str]:
     if task.tool == KVIKIO:
         numbers = [gpu, task.workers, task.file_bytes, task.transfer_bytes, task.seconds]
         return [sys.executable, "-P", "-m", "stoker.probes.kvikio_reads", task.path, *map(str, numbers)]
@@ -76,27 +76,29 @@ def command(task: Task, gpu: int) -> list[str]:
 
 
 def figures_of(output: str) -> tuple[int, float, float]:
-    """Bytes, seconds, and the mean latency in seconds."""
+    """Returns the bytes read, the seconds taken, and the mean latency in seconds."""
     if not (found := _RESULT.search(output)) or not int(found[1]):
         raise StokerError(f"the reads gave no result: {output.strip()[-300:]!r}")
     return int(found[1]) << 10, float(found[3]), float(found[2]) / 1e6
 
 
-def _on_gpu(folder: str, task: Task, gpu: int, allow_fallback: bool, asked_at: float) -> _Reads:
+def _on_gpu(folder: str, task: GdsTask, gpu: int, allow_fallback: bool, asked_at: float) -> _GpuReads:
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
         environment = cufile.environment(Path(scratch), allow_fallback)
         timeout_s = WRITE_TIMEOUT_S if task.path == "write" else task.seconds + 300
-        output = commands.run(inside(f"{folder}/{gpu}", command(task, gpu)), timeout_s, environment)
+        output = commands.run(in_folder(f"{folder}/{gpu}", command(task, gpu)), timeout_s, environment)
         end_s, fallback = time.monotonic() - asked_at, cufile.fallback_in(Path(scratch))
     moved, seconds, latency_s = (0, 0.0, 0.0) if task.path == "write" else figures_of(output)
-    span = Transfer(bytes=moved, start_s=end_s - seconds, end_s=end_s)
-    return _Reads(span=span, latency_s=latency_s, fallback=fallback if task.path == "direct" else None)
+    transfer = Transfer(bytes=moved, start_s=end_s - seconds, end_s=end_s)
+    return _GpuReads(
+        transfer=transfer, latency_s=latency_s, fallback=fallback if task.path == "direct" else None
+    )
 
 
-def _on_node(folders: list[str], task: Task) -> list[_Reads]:
+def _on_node(folders: list[str], task: GdsTask) -> list[_GpuReads]:
     folder, asked_at = folders[agent.index()], time.monotonic()
 
-    def on_gpu(gpu: int) -> _Reads:
+    def on_gpu(gpu: int) -> _GpuReads:
         if task.path == "write":
             os.mkdir(f"{folder}/{gpu}")
         try:
@@ -111,12 +113,12 @@ def _on_node(folders: list[str], task: Task) -> list[_Reads]:
         return list(pool.map(on_gpu, range(task.gpus)))
 
 
-def first_task(options: GdsOptions, tool: str, gpus: int) -> Task:
-    """The one that writes the files."""
+def first_task(options: GdsOptions, tool: str, gpus: int) -> GdsTask:
+    """Returns the task that writes the files."""
     file_bytes = options.size // gpus // options.workers[-1] // MIB * MIB
     if file_bytes < max(MIB, options.transfer_sizes[-1]):
         raise SetupError("--size must hold 1MiB, and the largest transfer, for each worker of each GPU")
-    return Task(
+    return GdsTask(
         tool=tool,
         path="write",
         gpus=gpus,
@@ -127,8 +129,8 @@ def first_task(options: GdsOptions, tool: str, gpus: int) -> Task:
     )
 
 
-def measure(context: ProbeContext, options: GdsOptions, writing: Task) -> Iterator[GdsPoint | str]:
-    """Points, and once, if cuFile falls back, the evidence. No direct read is tried after that."""
+def measure(context: ProbeContext, options: GdsOptions, writing: GdsTask) -> Iterator[GdsPoint | str]:
+    """Yields each point. If cuFile falls back, it yields the evidence once and tries no more direct reads."""
     nodes = context.nodes.within(WRITE_TIMEOUT_S + 30)
     nodes.call(_on_node, context.folders, writing)
     paths: list[GdsPath] = ["bounce", "direct"]
@@ -143,12 +145,12 @@ def measure(context: ProbeContext, options: GdsOptions, writing: Task) -> Iterat
                     paths.remove("direct")
                     yield f"{fallback}, at {size >> 10:,} KiB a read"
                     continue
-                moved = sum(each.span.bytes for each in reads)
+                moved = sum(each.transfer.bytes for each in reads)
                 yield GdsPoint(
                     path=path,
                     transfer_bytes=size,
                     workers=workers,
                     gpus=len(reads),
-                    bytes_per_s=moved / elapsed_s([each.span for each in reads]),
-                    mean_latency_s=sum(each.latency_s * each.span.bytes for each in reads) / moved,
+                    bytes_per_s=moved / elapsed_s([each.transfer for each in reads]),
+                    mean_latency_s=sum(each.latency_s * each.transfer.bytes for each in reads) / moved,
                 )

@@ -1,4 +1,4 @@
-"""Random reads into GPU memory through KvikIO, where there is no gdsio. It prints gdsio's figures.
+"""Reads at random into GPU memory through KvikIO, where there is no gdsio, and prints gdsio's figures.
 
 python -m stoker.probes.kvikio_reads write|direct|bounce GPU WORKERS FILE_BYTES TRANSFER_BYTES SECONDS
 """
@@ -28,9 +28,9 @@ def _write(file_bytes: int, worker: int) -> None:
 def _reader(path: str, name: str, size: int) -> Callable[[int], int]:
     target = cupy.empty(size, "uint8")
     if path == "direct":
-        # Not read(), which sends small reads through the host without telling cuFile.
+        # CuFile.read() would send small reads through the host without telling cuFile.
         return partial(kvikio.CuFile(name, "r").raw_read, target, size)
-    # Not KvikIO's compatibility mode, which reads through the page cache.
+    # KvikIO's own compatibility mode would read through the page cache.
     descriptor = os.open(name, os.O_RDONLY | os.O_DIRECT)
     bounce = memoryview(mmap.mmap(-1, size))
     host = numpy.frombuffer(bounce, "uint8")

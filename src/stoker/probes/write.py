@@ -1,4 +1,4 @@
-"""The download before a job: buffered writes, and then fsync."""
+"""Measures the download before a job, as buffered writes followed by fsync."""
 
 import math
 import tempfile
@@ -16,14 +16,14 @@ from stoker.probes.fio import Load
 from stoker.probes.options import WriteOptions
 from stoker.schema import Frozen
 
-CELL = "download"
+SUBFOLDER = "download"
 MAX_WRITES = 5_000_000  # on a node; fio keeps the time of each in memory
 SLOWEST_BYTES_PER_S = 2e6  # below this the storage is taken to hang
 STEPS = 100
 
 
 class _Download(Frozen):
-    span: Transfer
+    transfer: Transfer
     writes: int
     times_s: list[float]  # at even steps from the start to the last write's return
     progress: list[float]
@@ -35,7 +35,7 @@ class _Download(Frozen):
 
 
 def load_for(options: WriteOptions) -> Load:
-    """Whole writes in whole files, within --size."""
+    """Divides --size into equal files, each of a whole number of writes."""
     share = options.size // options.threads
     files = math.ceil(share / options.file_size)
     writes = share // max(files, 1) // options.write_size
@@ -54,19 +54,19 @@ def _flush(folders: list[str]) -> None:
 def _download(folders: list[str], load: Load, timeout_s: float) -> _Download:
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
         logging = [f"--write_lat_log={scratch}/writes", "--per_job_logs=0"]
-        span = fio.run(f"{folders[agent.index()]}/{CELL}", "write", load, None, timeout_s, logging)
+        transfer = fio.run(f"{folders[agent.index()]}/{SUBFOLDER}", "write", load, None, timeout_s, logging)
         log = np.loadtxt(f"{scratch}/writes_lat.log", delimiter=",", usecols=(0, 1, 3), ndmin=2)
-    if not span.bytes == log[:, 2].sum() == load.bytes:
+    if not transfer.bytes == log[:, 2].sum() == load.bytes:
         raise StokerError(
-            f"fio wrote {span.bytes:,} bytes and logged {log[:, 2].sum():,.0f}, of {load.bytes:,}"
+            f"fio wrote {transfer.bytes:,} bytes and logged {log[:, 2].sum():,.0f}, of {load.bytes:,}"
         )
     ends_s, latencies_s = np.sort(log[:, 0]) / 1e3, log[:, 1] / 1e9
     times_s = np.linspace(0, ends_s[-1], STEPS + 1)
     stalls_s = latencies_s[latencies_s > STALL_S]
     return _Download(
-        span=span,
+        transfer=transfer,
         writes=len(log),
-        times_s=(times_s + span.start_s).tolist(),
+        times_s=(times_s + transfer.start_s).tolist(),
         progress=(np.searchsorted(ends_s, times_s, "right") * load.block_bytes).tolist(),
         total_latency_s=latencies_s.sum(),
         p99_latency_s=np.quantile(latencies_s, 0.99, method="higher"),
@@ -79,10 +79,9 @@ def _download(folders: list[str], load: Load, timeout_s: float) -> _Download:
 def measure(context: ProbeContext, load: Load, set_sysctl: list[str], changes: dict[str, int]) -> WritePass:
     timeout_s = 600 + load.bytes * len(context.folders) / SLOWEST_BYTES_PER_S
     with ExitStack() as stack:
-        stack.enter_context(context.nodes.hold(own_part, context.folders, CELL))
-        context.nodes.within(600).call(
-            _flush, context.folders
-        )  # what others left dirty would count against the limit
+        stack.enter_context(context.nodes.hold(own_part, context.folders, SUBFOLDER))
+        # Dirty pages that others left would count against the kernel's limit.
+        context.nodes.within(600).call(_flush, context.folders)
         if changes:
             stack.enter_context(context.nodes.hold(dirty.changed, set_sysctl, changes))
         [vm] = context.nodes.first.call(dirty.settings).values()
@@ -94,10 +93,10 @@ def measure(context: ProbeContext, load: Load, set_sysctl: list[str], changes: d
         vm=vm,
         threads=load.threads,
         write_bytes=load.block_bytes,
-        bytes=sum(each.span.bytes for each in done),
+        bytes=sum(each.transfer.bytes for each in done),
         writes=writes,
         returned_s=max(end_s - start_s, 1e-3),
-        durable_s=max(elapsed_s([each.span for each in done]), end_s - start_s),
+        durable_s=max(elapsed_s([each.transfer for each in done]), end_s - start_s),
         mean_latency_s=sum(each.total_latency_s for each in done) / writes,
         p99_latency_s=max(each.p99_latency_s for each in done),
         max_latency_s=max(each.max_latency_s for each in done),

@@ -1,4 +1,4 @@
-"""The variables that let the job templates run unedited at a site."""
+"""Sets the variables that let the job templates run unedited at a site."""
 
 import os
 import shlex
@@ -19,7 +19,7 @@ def variables(site_name: str) -> dict[str, str]:
 
 
 def exports(site_name: str) -> str:
-    """For a shell to evaluate."""
+    """Returns shell commands that unset the last site's variables, and set this site's."""
     stale = [f"unset {shlex.quote(name)}" for name in os.environ.get(SET_BEFORE, "").split()]
     return "\n".join(
         stale + [f"export {name}={shlex.quote(value)}" for name, value in variables(site_name).items()]

@@ -1,4 +1,4 @@
-"""`stoker demo`: the real main job, on the sandbox's Slurm."""
+"""`stoker demo` runs the real main job on the sandbox's Slurm."""
 
 import importlib.util
 import os
@@ -20,7 +20,7 @@ from stoker.site import Site
 from stoker.workflows import activation, datasets
 from stoker.workflows.make_options import MakeOptions
 
-# Photographs that come with Python packages: a package, and a folder in it.
+# These Python packages come with photographs, in these folders.
 PHOTOGRAPHS = {"matplotlib": "mpl-data/sample_data", "sklearn": "datasets/images"}
 SAMPLES = 384
 FLAGS = ["--image-size=32", "--batch-size=8"]
@@ -33,7 +33,7 @@ def _photographs() -> list[Path]:
 
 
 def _write_crops(folder: Path) -> None:
-    """JPEG class folders: a class for each photograph."""
+    """Writes JPEG class folders of random crops, with a class for each photograph."""
     rng = random.Random(0)
     photographs = {path.stem: Image.open(path) for path in _photographs()}
     for number in range(SAMPLES):
@@ -74,7 +74,7 @@ def demo(out: Path | None) -> int:
             try:
                 return run_in_sandbox(job)
             finally:
-                time.sleep(0.3)  # for the last lines
+                time.sleep(0.3)  # lets tail print the last lines
                 tail.terminate()
                 if folder.is_dir():
                     (folder / "slurm-demo.out").write_bytes(log.read_bytes())

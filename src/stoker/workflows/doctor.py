@@ -1,4 +1,4 @@
-"""`stoker doctor`: what a site has and lacks, as far as a login node can tell. It changes nothing."""
+"""`stoker doctor` finds what a site has and lacks, as far as a login node can tell. It changes nothing."""
 
 import os
 import shlex
@@ -22,7 +22,7 @@ from stoker.storage import find_data, load_checked_site, storages
 from stoker.storage.base import Storage
 from stoker.storage.urls import GLANCE_S
 
-State = Literal["ok", "lacks", "broken"]  # what is only lacking stops some commands, and not a run
+State = Literal["ok", "lacks", "broken"]  # a lack stops some commands, but never a run
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,14 @@ class Finding:
     text: str
 
 
-class _Lacks(StokerError):
+class _Lacking(StokerError):
     pass
 
 
-def _slurm(site: Site, groups: list[slurm.NodeGroup]) -> str:
+def _check_slurm(site: Site, groups: list[slurm.NodeGroup]) -> str:
     if not groups:
         wanted = site.slurm.model_dump(exclude_none=True)
-        raise (SetupError if wanted else _Lacks)(
+        raise (SetupError if wanted else _Lacking)(
             "`sinfo` finds no cluster. Jobs and sweeps need a login node, or `stoker sandbox`"
         )
     partitions = sorted({group.partition for group in groups})
@@ -49,8 +49,8 @@ def _slurm(site: Site, groups: list[slurm.NodeGroup]) -> str:
     return commands.run(["sbatch", "--version"]).strip()
 
 
-def _submission(site: Site) -> str:
-    """Slurm itself judges the account, the constraint and the GPUs."""
+def _check_submission(site: Site) -> str:
+    """Asks Slurm whether it would accept a job template with the site's account, constraint and GPUs."""
     template = next(filter(Path.exists, [root / "jobs/resnet50_local.sbatch" for root in (Path(), SHIPPED)]))
     flags = [f"--{key}={value}" for key, value in site.slurm.model_dump(exclude_none=True).items()]
     for extra in (["--nodes=1", "--gres=none", "--ntasks-per-node=1", "--time=5"], []):
@@ -60,17 +60,17 @@ def _submission(site: Site) -> str:
             reason = str(error).partition("\n")[2].strip().replace("\n ", ";")
             if extra:
                 raise SetupError(f"{reason}. Check the site config's slurm keys") from None
-            raise _Lacks(
+            raise _Lacking(
                 f"{reason}. The training jobs need other flags here, such as --gres or --time"
             ) from None
     if not site.slurm.mem and (limit := slurm.memory_limit(site.slurm.partition)):
-        raise _Lacks(
+        raise _Lacking(
             f"the job templates' --mem=0 is over this cluster's MaxMemPerNode: set slurm.mem to {limit}"
         )
     return "Slurm would accept the job templates"
 
 
-def _launcher(site: Site, has_slurm: bool) -> str:
+def _check_launcher(site: Site, has_slurm: bool) -> str:
     if site.launcher.kind == "srun" and has_slurm:
         if site.launcher.mpi not in (plugins := slurm.mpi_plugins()):
             raise SetupError(
@@ -82,103 +82,103 @@ def _launcher(site: Site, has_slurm: bool) -> str:
     return "mpirun"
 
 
-def _training(site: Site) -> str:
+def _check_training(site: Site) -> str:
     if site.container:
-        commands.require(site.container.command[0], "load its module, or mend container.command")
+        commands.require(site.container.command[0], "load its module, or fix container.command")
         if not os.path.exists(image := expand(site.container.image)):
             raise SetupError(f"container.image: there is no {image}. Build it from env/stoker.def")
         return f"in {image}"
     found = {dist.name.lower().replace("_", "-"): dist.version for dist in metadata.distributions()}
     tensorflow = found.get("tensorflow") or found.get("tensorflow-cpu")
     if not (tensorflow and "horovod" in found):
-        raise _Lacks("no TensorFlow and Horovod, so only --mode emulate works. spack.yaml builds them")
+        raise _Lacking("no TensorFlow and Horovod, so only --mode emulate works. spack.yaml builds them")
     if tuple(map(int, tensorflow.split(".")[:2])) > (2, 15):
-        raise _Lacks(f"Horovod does not work with TensorFlow {tensorflow}: install 2.15")
+        raise _Lacking(f"Horovod does not work with TensorFlow {tensorflow}: install 2.15")
     if "tensorflow" not in found and not site.gpus.pretend:
-        raise _Lacks(
+        raise _Lacking(
             "this TensorFlow is for CPUs, so training on GPUs would fail. spack.yaml builds one for CUDA"
         )
     return f"TensorFlow {tensorflow}, Horovod {found['horovod']}"
 
 
-def _darshan(site: Site) -> str:
+def _check_darshan(site: Site) -> str:
     if library := darshan.find_library(site):
         if mismatch := darshan.mismatch(library, site):
-            raise _Lacks(f"runs will have no Darshan log, since the one {mismatch}")
+            raise _Lacking(f"runs will have no Darshan log, since the one {mismatch}")
         return library
-    raise _Lacks("runs will have no Darshan log: put darshan-config on the path, or set darshan.library")
+    raise _Lacking("runs will have no Darshan log: put darshan-config on the path, or set darshan.library")
 
 
-def _probe_tool() -> str:
+def _check_probe_tool() -> str:
     if found := shutil.which("elbencho") or shutil.which("fio"):
         return found
-    raise _Lacks("`stoker probe files` needs elbencho or fio on the path")
+    raise _Lacking("`stoker probe files` needs elbencho or fio on the path")
 
 
-def _command(words: list[str]) -> str:
-    commands.require(words[0], "mend the command in the site config")
+def _check_command(words: list[str]) -> str:
+    commands.require(words[0], "fix the command in the site config")
     if words[0] == "sudo" and (asked := [word for word in words[1:] if word != "-n"]):
         try:
             commands.run(["sudo", "-n", "-l", *asked], 10)
         except StokerError:
-            raise _Lacks(
+            raise _Lacking(
                 f"sudo does not allow `{shlex.join(asked)}` here; it must on the compute nodes"
             ) from None
     return shlex.join(words)
 
 
-def _storage(site: Site, storage: Storage) -> str:
+def _check_storage(site: Site, storage: Storage) -> str:
     storage.check()
     if (command := getattr(storage, "command", None)) and not getattr(storage, "adopt", None):
-        _command(command[:3] if command[0] == "sudo" else command[:1])
+        _check_command(command[:3] if command[0] == "sudo" else command[:1])
     if why_warm := storage.why_warm(site):
-        raise _Lacks(why_warm)
+        raise _Lacking(why_warm)
     provable = storage.layout != "spread" or storage.kind == "beeond"
     if path := getattr(storage, "path", None):
         provable = provable or host.mount_of(expand(path)).type in ON_DEVICE
     if not (provable or storage.drop_server_caches or storage.server_memory is not None):
-        raise _Lacks("state its server_memory or drop_server_caches, or no epoch on it can be proved cold")
+        raise _Lacking("state its server_memory or drop_server_caches, or no epoch on it can be proved cold")
     return storage.kind + (", a stand-in" if storage.stand_in else "")
 
 
-def _dataset(site: Site, name: str) -> str:
+def _check_dataset(site: Site, name: str) -> str:
     data = find_data(site, name)
     if not data.scheme and not os.path.exists(data.url):
-        raise _Lacks(f"there is no {data.url}: mend the path, or write one with `stoker data make`")
+        raise _Lacking(f"there is no {data.url}: fix the path, or write one with `stoker data make`")
     if not watchdog.within(GLANCE_S, f"listing {data.url}", lambda: next(connect(data).list(), None)):
-        raise SetupError(f"{data.url} is empty: mend the path, or write one with `stoker data make`")
+        raise SetupError(f"{data.url} is empty: fix the path, or write one with `stoker data make`")
     return data.url
 
 
-def _results(site: Site) -> str:
+def _check_results(site: Site) -> str:
     folder = Path(expand(site.results)).absolute()
     existing = host.nearest_existing(folder)
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise SetupError(f"cannot write to {existing}: set `results` to a folder that all nodes share")
     if host.mount_of(str(existing)).type in IN_MEMORY:
-        raise _Lacks(f"{folder} is in this node's memory: set `results` to a folder that all nodes share")
+        raise _Lacking(f"{folder} is in this node's memory: set `results` to a folder that all nodes share")
     return str(folder)
 
 
 def _checks(site: Site) -> Iterator[tuple[str, Callable[[], str]]]:
     groups = slurm.node_groups()
-    yield "Slurm", partial(_slurm, site, groups)
+    yield "Slurm", partial(_check_slurm, site, groups)
     if groups:
-        yield "jobs", partial(_submission, site)
-    yield "launcher", partial(_launcher, site, bool(groups))
+        yield "jobs", partial(_check_submission, site)
+    yield "launcher", partial(_check_launcher, site, bool(groups))
     if not site.container:
         yield "MPI", mpi.library_version
-    yield "training", partial(_training, site)
-    yield "Darshan", partial(_darshan, site)
-    yield "probes", _probe_tool
+    yield "training", partial(_check_training, site)
+    yield "Darshan", partial(_check_darshan, site)
+    yield "probes", _check_probe_tool
     for key in ("drop_caches", "on_regression"):
         if words := getattr(site, key):
-            yield key, partial(_command, words)
+            yield key, partial(_check_command, words)
     for name, storage in storages(site).items():
-        yield f"storage {name}", partial(_storage, site, storage)
+        yield f"storage {name}", partial(_check_storage, site, storage)
     for name in site.datasets:
-        yield f"dataset {name}", partial(_dataset, site, name)
-    yield "results", partial(_results, site)
+        yield f"dataset {name}", partial(_check_dataset, site, name)
+    yield "results", partial(_check_results, site)
 
 
 def examine(site_name: str | None) -> Iterator[Finding]:
@@ -194,6 +194,6 @@ def examine(site_name: str | None) -> Iterator[Finding]:
         try:
             yield Finding(subject, "ok", check())
         except UnsetVariable as error:
-            yield Finding(subject, "lacks", f"{error}; that is sound if your jobs set it")
+            yield Finding(subject, "lacks", f"{error}; that is fine if your jobs set it")
         except (StokerError, OSError) as error:
-            yield Finding(subject, "lacks" if isinstance(error, _Lacks) else "broken", str(error))
+            yield Finding(subject, "lacks" if isinstance(error, _Lacking) else "broken", str(error))

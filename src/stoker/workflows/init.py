@@ -1,4 +1,4 @@
-"""`stoker init`: job templates and a first site config, from what this cluster shows."""
+"""`stoker init` writes the job templates and a first site config, from what this cluster shows."""
 
 import json
 import os
@@ -14,11 +14,22 @@ from stoker.cluster.slurm import NodeGroup
 from stoker.errors import SetupError
 from stoker.record import Mount
 
-SHARED = {"beegfs", "ceph", "gpfs", "lustre", "nfs", "nfs4", "panfs", "wekafs", "fuse.daos", "fuse.juicefs"}
+SHARED_FILE_SYSTEMS = {
+    "beegfs",
+    "ceph",
+    "gpfs",
+    "lustre",
+    "nfs",
+    "nfs4",
+    "panfs",
+    "wekafs",
+    "fuse.daos",
+    "fuse.juicefs",
+}
 TEMPLATE_GPUS = 8
 
 
-def _text(value: str) -> str:
+def _yaml_scalar(value: str) -> str:
     return (
         value
         if re.fullmatch(r"[A-Za-z/][\w./-]*", value, re.ASCII) and value != "null"
@@ -27,7 +38,7 @@ def _text(value: str) -> str:
 
 
 def _own_folder(mount: str) -> str:
-    """Users can seldom write at the top of a shared file system."""
+    """Finds the user's own folder on a shared file system, since users can seldom write at its top."""
     user = os.environ.get("USER", "")
     candidates = [
         os.path.expanduser("~"),
@@ -37,16 +48,16 @@ def _own_folder(mount: str) -> str:
     return next(inside, mount).rstrip("/")
 
 
-def _storages(mounts: Sequence[Mount], features: Sequence[str]) -> Iterator[str]:
+def _storage_lines(mounts: Sequence[Mount], features: Sequence[str]) -> Iterator[str]:
     names = {"local", "beeond"}
-    for mount in {mount.path: mount for mount in mounts if mount.type in SHARED}.values():
+    for mount in {mount.path: mount for mount in mounts if mount.type in SHARED_FILE_SYSTEMS}.values():
         name = Path(mount.path).name or mount.type
         while name in names:
             name += "2"
         names.add(name)
         kind = ["kind: lustre"] if mount.type == "lustre" else ["kind: folder", f"type: {mount.type}"]
-        yield f"  {_text(name)}:"
-        yield from (f"    {line}" for line in [*kind, f"path: {_text(_own_folder(mount.path))}"])
+        yield f"  {_yaml_scalar(name)}:"
+        yield from (f"    {line}" for line in [*kind, f"path: {_yaml_scalar(_own_folder(mount.path))}"])
         yield "    # server_memory: 512GB  # of all its servers; with it, a large dataset proves an epoch cold"
     yield "  local:\n    kind: local\n    path: /tmp  # change this to the compute nodes' own fast disk"
     if any("beeond" in feature.lower() for feature in features):
@@ -62,12 +73,12 @@ def site_config(
     gres: bool = False,
     mem: str | None = None,
 ) -> str:
-    """`gres` is for job templates that were there already, and so ask for their own number of GPUs."""
+    """Returns the config's text. With `gres`, it overrides the number of GPUs that existing templates ask for."""
     lines = [
         "# Written by `stoker init`. Check it with `stoker doctor`; docs/site-configs.md lists every key."
     ]
     if group:
-        lines += ["slurm:", f"  partition: {_text(group.partition)}", "  # account: my-project"]
+        lines += ["slurm:", f"  partition: {_yaml_scalar(group.partition)}", "  # account: my-project"]
         if gres and group.gpus not in (0, TEMPLATE_GPUS):
             lines += [
                 f"  gres: gpu:{group.gpus}  # for every job: submit those that need no GPU with --gres=none"
@@ -78,7 +89,8 @@ def site_config(
             ]
         beeond = [feature for feature in group.features if "beeond" in feature.lower()]
         lines += [
-            f"  constraint: {_text(feature)}  # if this makes the prolog start it" for feature in beeond[:1]
+            f"  constraint: {_yaml_scalar(feature)}  # if this makes the prolog start it"
+            for feature in beeond[:1]
         ]
         lines += ["launcher:", "  mpi: pmix" if "pmix" in plugins else "  kind: mpirun  # srun has no pmix"]
     if group and group.gpus:
@@ -88,13 +100,13 @@ def site_config(
             f"  per_node: {group.gpus}",
             f"  model: {model[0]}" if model else "  # model: h100",
         ]
-    lines += ["storages:", *_storages(mounts, group.features if group else [])]
+    lines += ["storages:", *_storage_lines(mounts, group.features if group else [])]
     lines += ["datasets:", "  # imagenet: /path/to/imagenet/train  # TFRecord shards or JPEG class folders"]
     return "\n".join([*lines, "results: results  # all nodes must see it", ""])
 
 
-def _cluster() -> tuple[str, NodeGroup | None, list[str]]:
-    """Its name, the nodes with the most GPUs, and srun's MPI plugins."""
+def _inspect_cluster() -> tuple[str, NodeGroup | None, list[str]]:
+    """Returns the cluster's name, the nodes with the most GPUs, and srun's MPI plugins."""
     if not (groups := slurm.node_groups()):
         return socket.gethostname().partition(".")[0], None, []
     name = re.search(r"ClusterName\s*= (\S+)", commands.run(["scontrol", "show", "config"]))
@@ -102,7 +114,7 @@ def _cluster() -> tuple[str, NodeGroup | None, list[str]]:
     return name[1] if name else "cluster", best, slurm.mpi_plugins()
 
 
-def _shipped(gpus: int) -> Iterator[tuple[Path, str]]:
+def _shipped_files(gpus: int) -> Iterator[tuple[Path, str]]:
     for part in ("jobs", "env"):
         for path in sorted(filter(Path.is_file, (SHIPPED / part).rglob("*"))):
             sized = rf"(?m)^(#SBATCH --(?:ntasks-per-node=|gres=gpu:)){TEMPLATE_GPUS}$"
@@ -112,10 +124,10 @@ def _shipped(gpus: int) -> Iterator[tuple[Path, str]]:
 def init(folder: Path, name: str | None) -> tuple[Path, list[Path], list[Path]]:
     """Returns the site config, the files written, and those that were there already and are left alone."""
     if name and not re.fullmatch(r"\w[\w.-]*", name):
-        raise SetupError(f"--name: '{name}' is to be a file's name: use letters, digits and _.-")
-    cluster, group, plugins = _cluster()
+        raise SetupError(f"--name: '{name}' must do as a file's name: use letters, digits and _.-")
+    cluster, group, plugins = _inspect_cluster()
     config = Path("site-configs", f"{name or cluster}.yaml")
-    files = dict(_shipped(group.gpus if group and group.gpus else TEMPLATE_GPUS))
+    files = dict(_shipped_files(group.gpus if group and group.gpus else TEMPLATE_GPUS))
     mem = slurm.memory_limit(group.partition) if group else None
     files[config] = site_config(group, plugins, host.mounts(), gres=(folder / "jobs").exists(), mem=mem)
     kept = [path for path in files if os.path.lexists(folder / path)]

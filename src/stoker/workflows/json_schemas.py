@@ -1,4 +1,4 @@
-"""JSON Schemas of the files that people write, and of the record."""
+"""Builds the JSON Schemas of the files that people write, and of the record."""
 
 import json
 from typing import Any
@@ -17,13 +17,13 @@ from stoker.workload import Workload
 MODELS: dict[str, type[BaseModel]] = {"site": Site, "workload": Workload, "plan": SweepPlan, "record": Record}
 
 
-class _Plain(GenerateJsonSchema):
+class _WithoutTitles(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
 def _as_yaml(part: dict[str, Any]) -> dict[str, Any]:
-    """Stoker reads every scalar as text, but an editor's YAML parser makes numbers and booleans of some."""
+    """Allows numbers and booleans where text is expected, since an editor's YAML parser converts some text."""
     if "enum" in part:
         values = [*part["enum"], *(int(each) for each in part["enum"] if each.isdigit())]
         return {key: value for key, value in part.items() if key != "type"} | {"enum": values}
@@ -32,7 +32,7 @@ def _as_yaml(part: dict[str, Any]) -> dict[str, Any]:
 
 def _add_kinds(site: dict[str, Any]) -> None:
     references, kinds = models_json_schema(
-        [(kind, "validation") for kind in dict.fromkeys(KINDS.values())], schema_generator=_Plain
+        [(kind, "validation") for kind in dict.fromkeys(KINDS.values())], schema_generator=_WithoutTitles
     )
     site["$defs"] |= kinds["$defs"]
     site["$defs"]["StorageEntry"] = {
@@ -49,11 +49,11 @@ def _add_kinds(site: dict[str, Any]) -> None:
 def json_schema(name: str) -> dict[str, Any]:
     if name not in MODELS:
         raise SetupError(f"no schema '{name}'; {choices(name, MODELS)}")
-    schema = MODELS[name].model_json_schema(schema_generator=_Plain)
+    schema = MODELS[name].model_json_schema(schema_generator=_WithoutTitles)
     if name == "site":
         _add_kinds(schema)
     if name == "workload":
-        schema["required"].remove("name")  # the file's name stands in
+        schema["required"].remove("name")  # it defaults to the file's name
     if name != "record":
         schema = json.loads(json.dumps(schema), object_hook=_as_yaml)
     return {"$schema": GenerateJsonSchema.schema_dialect, **schema}

@@ -1,4 +1,4 @@
-"""The report with which a job ends, however it ends."""
+"""Writes the report at the end of a job, however the job ends."""
 
 import signal
 import sys
@@ -16,13 +16,13 @@ from stoker.job.journal import moved_records
 from stoker.log import say, write_line
 from stoker.record import FILE_NAME
 
-GRACE_S = 20  # for a report that a signal interrupts
+GRACE_S = 20  # how long a report may go on after a signal
 
 
 def _write(folder: Path) -> None:
     # The child that reads Darshan's logs inherits this, and so outlives a Ctrl-C too.
     signal.pthread_sigmask(signal.SIG_BLOCK, signals.REASONS)
-    from stoker_analysis.report import gather, write_report  # late, since plotting is slow to import
+    from stoker_analysis.report import gather, write_report  # plotting is slow to import
     from stoker_analysis.report.text import render_text
 
     try:

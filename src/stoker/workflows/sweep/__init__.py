@@ -39,7 +39,7 @@ LONGEST_POLL_S = 30
 
 
 def _environment(sweep: Sweep) -> dict[str, str]:
-    """Less what describes a job that this runs in, and what would hide jobs from squeue and scancel."""
+    """Returns the environment without the variables of an enclosing job, or the filters of squeue and scancel."""
     kept = {
         name: value
         for name, value in os.environ.items()
@@ -59,7 +59,7 @@ def _slurm(sweep: Sweep, argv: Sequence[str]) -> str:
 
 
 def _queue(sweep: Sweep) -> dict[tuple[str | None, str], str]:
-    """This user's jobs, by ID and name: an ID alone may have gone to another job since."""
+    """Returns the states of this user's jobs by ID and name, since Slurm may have reused an ID."""
     listed = _slurm(sweep, ["squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%i|%T|%r|%j"])
     rows = [line.split("|", 3) for line in listed.splitlines() if line.count("|") >= 3]
     return {
@@ -74,7 +74,7 @@ def _is_queued(sweep: Sweep) -> bool:
 
 
 def _outcome(folder: Path, job: SweepJob) -> tuple[str, str]:
-    """Of a job that is not in the queue: ok, failed or cancelled, and why."""
+    """Returns how a job that has left the queue ended (ok, failed or cancelled), and why."""
     log = log_file(folder, job.name)
     if (folder / job.name / FILE_NAME).exists():
         try:
@@ -89,7 +89,7 @@ def _outcome(folder: Path, job: SweepJob) -> tuple[str, str]:
         return "failed", f"Slurm refused it: {job.refusal}"
     if log.exists():
         last_lines = log.read_text(errors="replace").strip().splitlines()[-3:]
-        return "failed", " ".join(last_lines).removeprefix("stoker: ") or "it ended without a word"
+        return "failed", " ".join(last_lines).removeprefix("stoker: ") or "it ended with no output"
     return "cancelled", "it never started"
 
 
@@ -102,7 +102,7 @@ def _cost(jobs: Sequence[SweepJob]) -> str:
     return f"{len(jobs):,} jobs and a report, {format_number(node_hours(jobs))} node-hours at the most"
 
 
-def _show(jobs: Sequence[SweepJob]) -> None:
+def _print_jobs(jobs: Sequence[SweepJob]) -> None:
     remarks = [
         f"{job.nodes:3} x {job.minutes} min = {job.nodes * job.minutes / 60:5.2f} node-hours  "
         + shlex.join(["stoker", *job.arguments])
@@ -112,48 +112,48 @@ def _show(jobs: Sequence[SweepJob]) -> None:
 
 
 def _sbatch(sweep: Sweep, argv: list[str]) -> str:
-    with signals.shielded():  # or Slurm could hold a job that the sweep does not know of
+    with signals.shielded():  # an interruption could leave a job that the sweep does not know of
         return _slurm(sweep, argv).strip().rpartition("\n")[2].partition(";")[0]
 
 
 def _submit(sweep: Sweep, folder: Path, chosen: Sequence[SweepJob]) -> None:
     jobs = {job.name: job for job in sweep.jobs}
     jobs |= {job.name: job.with_changes(id=None, refusal=None) for job in chosen}
-    taken: list[SweepJob] = []
-    possible: set[tuple[str, ...]] = set()
+    submitted: list[SweepJob] = []
+    tested_resources: set[tuple[str, ...]] = set()
     report_id: str | None = None
 
     def save() -> None:
         sweep.with_changes(jobs=list(jobs.values()), report_id=report_id).save(folder)
 
     def release_report() -> None:
-        for command in release_commands(str(report_id), taken):
+        for command in release_commands(str(report_id), submitted):
             _slurm(sweep, command)
 
     save()
     with signals.caught(), ExitStack() as stack:
-        # First, so that a limit on submitted jobs costs the last points, and not the night's check.
+        # The report is submitted first, so that a limit on submitted jobs costs only the last points.
         report_id = _sbatch(sweep, report_command(sweep, folder))
         stack.enter_context(undoing(release_report))
         save()
         for job in (jobs[each.name] for each in chosen):
             signals.raise_if_cancelled()
             try:
-                if tuple(job.resources) not in possible:
+                if tuple(job.resources) not in tested_resources:
                     # Slurm may accept a job that can never start, and all after it would wait for ever.
                     _sbatch(sweep, [*point_command(sweep, folder, job, []), "--test-only"])
-                    possible.add(tuple(job.resources))
-                job_id = _sbatch(sweep, point_command(sweep, folder, job, taken))
+                    tested_resources.add(tuple(job.resources))
+                job_id = _sbatch(sweep, point_command(sweep, folder, job, submitted))
                 jobs[job.name] = job.with_changes(id=job_id)
-                taken.append(jobs[job.name])
+                submitted.append(jobs[job.name])
             except StokerError as error:
                 refusal = "; ".join(line.strip() for line in str(error).splitlines()[1:]) or str(error)
                 say(f"Slurm refused {job.name}: {refusal}")
                 jobs[job.name] = job.with_changes(refusal=refusal)
             save()
-    if chosen and not taken:
+    if chosen and not submitted:
         raise SetupError("Slurm refused every job: see the site config's 'slurm' keys and the plan's 'nodes'")
-    print(f"Submitted {_cost(taken)}.\nFollow it with: stoker sweep --status {shlex.quote(str(folder))}")
+    print(f"Submitted {_cost(submitted)}.\nFollow it with: stoker sweep --status {shlex.quote(str(folder))}")
 
 
 def start(plan_name: str, site_name: str | None, out: Path | None, nightly: bool, dry_run: bool) -> Path:
@@ -178,7 +178,7 @@ def start(plan_name: str, site_name: str | None, out: Path | None, nightly: bool
         jobs=jobs_of(plan, site, plan_name),
     )
     if dry_run:
-        _show(sweep.jobs)
+        _print_jobs(sweep.jobs)
     if plan.budget_node_hours and node_hours(sweep.jobs) > plan.budget_node_hours:
         raise SetupError(
             f"{plan_name}: {_cost(sweep.jobs)}, which is past its budget of {plan.budget_node_hours:g}. "
@@ -206,11 +206,11 @@ def resume(folder: Path, dry_run: bool) -> None:
     if not left:
         print("Every point has finished.")
     elif dry_run:
-        _show(left)
+        _print_jobs(left)
     if dry_run or (not left and (folder / "report.html").exists()):
         return
     for job in left:
-        # Packed away, so that the evidence stays and reports see only the new attempt.
+        # The old attempt is archived, so that its evidence stays and reports see only the new one.
         attempt, log = folder / job.name, log_file(folder, job.name)
         attempt.mkdir(exist_ok=True)
         with suppress(FileNotFoundError):
@@ -221,7 +221,7 @@ def resume(folder: Path, dry_run: bool) -> None:
 
 
 def status(folder: Path) -> bool:
-    """Returns whether every point has finished well."""
+    """Prints the state of each job, and returns whether every point has succeeded."""
     sweep = Sweep.load(folder)
     queue = _queue(sweep) if shutil.which("squeue") else {}
     states = [
@@ -248,10 +248,10 @@ def wait(folder: Path) -> bool:
 
 
 def cancel(folder: Path) -> None:
-    """The report's job stays, and reports what has finished."""
+    """Cancels the points' jobs. The report's job stays, and reports what has finished."""
     sweep = Sweep.load(folder)
     queue = _queue(sweep)
-    # The last first, or each would start as the one before it ends.
+    # The last is cancelled first, or each would start as the one before it ends.
     if ids := [str(job.id) for job in reversed(sweep.jobs) if (job.id, job.slurm_name) in queue]:
         _slurm(sweep, ["scancel", *ids])
     print(f"Cancelled {len(ids)} jobs.")
@@ -261,8 +261,8 @@ def _check_history(sweep: Sweep) -> int:
     return subprocess.call([*STOKER, "check", *sweep.check]) if sweep.check else 0
 
 
-def _record_the_silent(sweep: Sweep, folder: Path) -> None:
-    """A job that left no record gets one, or the report and the history would not miss it."""
+def _write_missing_records(sweep: Sweep, folder: Path) -> None:
+    """Writes a record for each job that left none, so that the report and the history show its failure."""
     now = datetime.now(UTC)
     for job in sweep.jobs:
         if not (folder / job.name / FILE_NAME).exists():
@@ -283,12 +283,12 @@ def _record_the_silent(sweep: Sweep, folder: Path) -> None:
 
 
 def finish(folder: Path) -> int:
-    """The last job."""
+    """Writes the report and checks the history. The sweep's last job runs this."""
     from stoker_analysis.report import write_report
 
     sweep = Sweep.load(folder)
     try:
-        _record_the_silent(sweep, folder)
+        _write_missing_records(sweep, folder)
         print(write_report([folder], folder / "report.html"), flush=True)
     finally:
         exit_status = _check_history(sweep)

@@ -1,4 +1,4 @@
-"""A sweep's jobs: what each asks of Slurm, and the file that remembers them."""
+"""Turns a sweep's points into Slurm jobs, and keeps them in the sweep's state file."""
 
 import math
 import os
@@ -27,29 +27,29 @@ STOKER = [sys.executable, "-P", "-m", "stoker"]
 
 
 class SweepJob(Frozen):
-    name: str  # of its folder and its log
+    name: str  # also names its folder and its log
     storage: str | None
     nodes: int
     minutes: int
-    resources: list[str]  # options of sbatch
-    arguments: list[str]  # of stoker
+    resources: list[str]  # for sbatch
+    arguments: list[str]  # for stoker
     id: str | None = None
     refusal: str | None = None  # why Slurm did not take it
 
     @property
     def slurm_name(self) -> str:
-        """Slurm runs one job of a name at a time, which keeps other sweeps off the storage too."""
-        return "stoker-on-" + _plain(self.storage or "data")
+        """Names the job for its storage. Slurm runs one job of a name at a time, across sweeps too."""
+        return "stoker-on-" + _slug(self.storage or "data")
 
 
 class Sweep(Frozen):
     name: str
     site: str | None
     site_file: str | None
-    working_folder: str  # that relative paths start from
+    working_folder: str  # where relative paths start from
     parallel: bool
     sbatch: list[str]
-    check: list[str] | None  # the arguments of `stoker check`, if it is a night's sweep
+    check: list[str] | None  # the arguments of `stoker check`, if the sweep is nightly
     jobs: list[SweepJob]
     report_id: str | None = None
 
@@ -70,12 +70,12 @@ class Sweep(Frozen):
             ) from None
 
 
-def _plain(text: str) -> str:
+def _slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.]+", "-", text).strip("-")
 
 
-def _check(point: SweepPoint, site: Site) -> None:
-    """What is wrong in the plan itself. A storage that is down fails its own points, and no others."""
+def _check_point(point: SweepPoint, site: Site) -> None:
+    """Refuses mistakes in the plan. It asks no storage, since one that is down must fail only its own points."""
     if point.storage:
         storage_named(site, point.storage)
     if point.probe not in (None, "decode"):
@@ -119,18 +119,18 @@ def _resources(point: SweepPoint, site: Site, minutes: int, memory: Sequence[str
 
 
 def jobs_of(plan: SweepPlan, site: Site, where: str) -> list[SweepJob]:
-    """Every point once, then every point again: a slow hour then falls on all points alike."""
+    """Returns the jobs in rounds of every point once, so that a slow hour affects all points alike."""
     points = points_of(plan, list(site.storages), where)
     for label, point in points:
         place_of(point.data or ".")  # it refuses a URL with a secret, which the label would repeat
         try:
-            _check(point, site)
+            _check_point(point, site)
         except SetupError as error:
             raise SetupError(f"{where}: at {label}: {error}") from None
     memory = _memory(plan, site)
     return [
         SweepJob(
-            name=f"{number:03}-{_plain(label)[:80]}" + (f"-r{repeat}" if plan.repeats > 1 else ""),
+            name=f"{number:03}-{_slug(label)[:80]}" + (f"-r{repeat}" if plan.repeats > 1 else ""),
             storage=point.storage,
             nodes=point.nodes,
             minutes=(minutes := math.ceil(point.time_limit / 60)),
@@ -143,7 +143,7 @@ def jobs_of(plan: SweepPlan, site: Site, where: str) -> list[SweepJob]:
 
 
 def node_hours(jobs: Sequence[SweepJob]) -> float:
-    """The most that the jobs and their report can take."""
+    """Returns the most node-hours that the jobs and their report can take."""
     return (sum(job.nodes * job.minutes for job in jobs) + REPORT_MINUTES) / 60
 
 
@@ -161,7 +161,7 @@ def _sbatch(sweep: Sweep, log: Path, options: list[str], arguments: list[str]) -
 
 
 def point_command(sweep: Sweep, folder: Path, job: SweepJob, earlier: Sequence[SweepJob]) -> list[str]:
-    # `singleton` and not a chain: cancelling one link of a chain would start the next beside the one before.
+    # This uses `singleton`, since cancelling one job of a chain would start the next beside the one before.
     others = {
         other.slurm_name: f"afterany:{other.id}"
         for other in earlier
@@ -174,7 +174,7 @@ def point_command(sweep: Sweep, folder: Path, job: SweepJob, earlier: Sequence[S
 
 
 def report_command(sweep: Sweep, folder: Path) -> list[str]:
-    """It waits for `release_commands`. It is not held, so that it still runs if they never come."""
+    """Returns the report's sbatch command. The job waits for `release_commands`, or six hours if they never run."""
     options = [f"--job-name={sweep.report_name}", "--nodes=1", "--ntasks=1", "--begin=now+6hours"]
     options += [] if _sets_memory(sweep.sbatch) else ["--mem=4G"]
     options += [f"--time={REPORT_MINUTES}", *(["--mail-type=FAIL"] if sweep.check else [])]
@@ -182,6 +182,6 @@ def report_command(sweep: Sweep, folder: Path) -> list[str]:
 
 
 def release_commands(report_id: str, earlier: Sequence[SweepJob]) -> list[list[str]]:
-    """They let the report's job start once the others have ended."""
+    """Returns the commands that let the report's job start once the others have ended."""
     changes = [f"Dependency=afterany:{':'.join(str(job.id) for job in earlier)}"] if earlier else []
     return [["scontrol", "update", f"JobId={report_id}", change] for change in [*changes, "StartTime=now"]]

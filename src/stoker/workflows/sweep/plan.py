@@ -1,4 +1,4 @@
-"""A sweep plan: which runs to make, and how often."""
+"""Reads a sweep plan, which says which runs to make and how often."""
 
 import itertools
 import math
@@ -16,13 +16,13 @@ from stoker.probes.options import Target
 from stoker.schema import Command, Config, Count, Seconds, choices, read_yaml, validate
 
 MAX_JOBS = 1000  # before exclusions
-DEFAULT = "default"  # as a value: leave the key unset
-ALL = "all"  # as a storage: each one of the site
+DEFAULT = "default"  # this value leaves a key unset
+ALL = "all"  # this storage stands for every storage of the site
 _WITH_UNITS = {"read_cap", "ingest", "memory_cap", "checkpoint_size", "read_size"}
 
 
 class SweepPoint(Options):
-    """One job: the flags of `stoker run`, and what to ask Slurm for."""
+    """Describes one job: the options of `stoker run`, and what to ask Slurm for."""
 
     nodes: Annotated[Count, Field(le=10_000)] = 1
     ranks_per_node: Annotated[Count, Field(le=1024)] | None = None  # by default the site's GPUs a node
@@ -39,20 +39,20 @@ class SweepPoint(Options):
 KEYS = [name for name in SweepPoint.model_fields if name != "site"]
 
 
-def _known(key: str) -> str:
+def _require_known_key(key: str) -> str:
     if key not in KEYS:
         raise ValueError(f"unknown key '{key}'; {choices(key, KEYS)}")
     return key
 
 
-def _single(value: object) -> object:
+def _require_one_value(value: object) -> object:
     if isinstance(value, list | dict):
         raise ValueError("expected one value")
     return value
 
 
-Key = Annotated[str, AfterValidator(_known), Field(json_schema_extra={"enum": [*KEYS]})]
-Value = Annotated[str | bool | int | float | None, BeforeValidator(_single)]
+Key = Annotated[str, AfterValidator(_require_known_key), Field(json_schema_extra={"enum": [*KEYS]})]
+Value = Annotated[str | bool | int | float | None, BeforeValidator(_require_one_value)]
 Values = Annotated[
     list[Value],
     Field(min_length=1),
@@ -61,9 +61,9 @@ Values = Annotated[
 
 
 class SweepPlan(Config):
-    name: Annotated[str, Field(pattern=r"^\w[\w.-]{0,63}$")] = "sweep"  # by default the file's
+    name: Annotated[str, Field(pattern=r"^\w[\w.-]{0,63}$")] = "sweep"  # by default the file's name
     site: str | None = None
-    settings: dict[Key, Value] = {}  # of every point
+    settings: dict[Key, Value] = {}  # these apply to every point
     matrix: dict[Key, Values] = {}
     exclude: list[Annotated[dict[Key, Values], Field(min_length=1)]] = []
     include: list[dict[Key, Value]] = []  # further points
@@ -75,7 +75,7 @@ class SweepPlan(Config):
 
 
 def load_plan(name: str) -> SweepPlan:
-    """From a file, or by its name in jobs/plans."""
+    """Loads a plan from a file, or by its name in jobs/plans."""
     folders = (SHIPPED / "jobs" / "plans", Path("jobs/plans"))
     known = {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
     path = Path(name) if Path(name).is_file() else known.get(name)
@@ -98,14 +98,14 @@ def _point(values: Mapping[str, Value], where: str) -> SweepPoint:
 
 def _matches(values: Mapping[str, Value], rule: Mapping[str, Sequence[Value]], where: str) -> bool:
     def meaning(key: str, value: Value) -> object:
-        """So that 1GB matches 1000MB."""
+        """Parses the value, so that 1GB matches 1000MB."""
         return getattr(_point({key: value}, where), key)
 
     return all(meaning(key, values.get(key)) in [meaning(key, each) for each in rule[key]] for key in rule)
 
 
 def _check_commas(key: str, values: Sequence[Value], where: str) -> None:
-    """To YAML, [2,5 GB/s] is 2 and 5 GB/s."""
+    """Refuses a decimal comma in a list: YAML reads [2,5 GB/s] as 2 and 5 GB/s."""
     if key in _WITH_UNITS and any(re.search(r"\d\s*[a-zA-Z]", str(value)) for value in values):
         for value in values:
             if str(value).isdigit() and value != "0":
@@ -116,7 +116,7 @@ def _check_commas(key: str, values: Sequence[Value], where: str) -> None:
 
 
 def points_of(plan: SweepPlan, storages: Sequence[str], where: str) -> list[tuple[str, SweepPoint]]:
-    """Each distinct point, with a label of what sets it apart."""
+    """Returns each distinct point, with a label of what sets it apart."""
     axes = dict(plan.matrix)
     for key, values in axes.items():
         _check_commas(key, values, where)
