@@ -30,9 +30,8 @@ spack:
     - darshan-runtime@3.5.0 +mpi +mmap_logs scheduler=slurm  # add +lustre where the site has Lustre
     - py-darshan@3.5.0
 
-    # Stoker itself needs these. Spack has no obstore or hdfs-native; pip adds them.
+    # Stoker itself needs these. Spack has no fastcrc, obstore or hdfs-native; pip adds them.
     - py-botocore@1.43.17
-    - py-crc32c@2.7.1
     - py-hatchling@1.29.0
     - py-jinja2@3.1.6
     - py-matplotlib@3.10

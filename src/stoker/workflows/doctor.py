@@ -133,7 +133,7 @@ def _check_storage(site: Site, storage: Storage) -> str:
         _check_command(command[:3] if command[0] == "sudo" else command[:1])
     if why_warm := storage.why_warm(site):
         raise _Lacking(why_warm)
-    provable = storage.layout != "spread" or storage.kind == "beeond"
+    provable = storage.layout != "spread" or storage.traits.location == "nodes"
     if path := getattr(storage, "path", None):
         provable = provable or host.mount_of(expand(path)).type in ON_DEVICE
     if not (provable or storage.drop_server_caches or storage.server_memory is not None):
