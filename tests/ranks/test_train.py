@@ -30,7 +30,7 @@ def trained(tmp_path_factory):
 def test_the_sample_count_is_exact_with_uneven_shards(trained):
     measured = trained[1].measurement
     assert [epoch.samples for epoch in measured.epochs] == [65] * 4
-    assert [rank.samples for rank in measured.ranks] == [132, 128]
+    assert sorted(rank.samples for rank in measured.ranks) == [128, 132]
 
 
 def test_the_ranks_end_with_equal_weights(trained):

@@ -63,7 +63,7 @@ def test_scancel_takes_down_the_daemons_and_what_was_staged_through_them(rig):
 def test_local_disks_get_a_shard_or_a_whole_copy(rig, layout, copies):
     rig.use({"kind": "local", "path": "$DISK", "staging": layout}, name="s3")
 
-    record = rig.in_slurm("submit s3 --ranks=3")
+    record = rig.in_slurm("submit s3 --ranks=4")
 
     assert (record.staging.files, record.staging.bytes) == (copies * FILES, copies * rig.bytes)
     assert record.measurement.samples == SAMPLES

@@ -55,8 +55,8 @@ def index_files(data: Place, catalog: Catalog, starts: list[int], timeout_s: flo
 
 def peek_at_sample_size(data: Place, catalog: Catalog, timeout_s: float) -> float | None:
     """Returns the mean size of the first few samples, or None if the first file cannot be looked into."""
-    if not data.scheme and host.mount_of(data.url).type.startswith("fuse"):
-        return None  # to open a file there can empty or fill its cache
+    if data.scheme or host.mount_of(data.url).type.startswith("fuse"):
+        return None  # a store would get requests that no record counts, and an open on FUSE can empty or fill its cache
     name, size = catalog[0]
     meter = Meter(connect(data), 4096)
 

@@ -20,6 +20,7 @@ from stoker.ranks.plan import INGEST_BYTES_A_NODE
 from stoker.record import Dataset, Settings
 from stoker.storage.base import Storage
 from stoker.storage.counting import EpochCounters
+from stoker.units import format_size
 
 
 def run(request: RunRequest, folder: Path, dry_run: bool = False) -> None:
@@ -117,16 +118,22 @@ def _list_and_deal(
     sample_bytes = catalog.bytes / deal.samples if deal.samples else dealer.sample_bytes(catalog)
     if catalog.files and journal.record.kind != "probe":
         samples = deal.samples or round(catalog.bytes / (sample_bytes or request.workload.sample_bytes))
-        _say_if_too_small(journal, samples, bool(deal.samples), deal.ranks, request.settings)
+        found = f"{samples:,} samples" if deal.samples else f"about {samples:,} samples"
+        found += (
+            ""
+            if sample_bytes
+            else f" if they are of the workload's {format_size(request.workload.sample_bytes)}"
+        )
+        _say_if_too_small(journal, samples, found, deal.ranks, request.settings)
     return dataset, deal, sample_bytes
 
 
-def _say_if_too_small(journal: Journal, samples: int, counted: bool, ranks: int, settings: Settings) -> None:
+def _say_if_too_small(journal: Journal, samples: int, found: str, ranks: int, settings: Settings) -> None:
     """Notes that no verdict can be given, if so. An epoch's first step does not count towards one."""
     full_batches = 1 - (1 - MIN_STEPS) // settings.epochs
     if samples < (needed := full_batches * ranks * settings.batch_size):
         journal.note(
-            f"the dataset is too small for a verdict: it has {'' if counted else 'about '}{samples:,} samples, and "
+            f"the dataset is too small for a verdict: it has {found}, and "
             f"{MIN_STEPS} steps need {needed:,}. Use more data, fewer ranks or a smaller --batch-size"
         )
 

@@ -18,13 +18,16 @@ def plant():
     from stoker.ranks import device_feed, models
     from stoker.ranks.steps import horovod
 
-    parts, now = iter(os.environ["PLANTED"].split(",")), [None]
+    parts, now, due = iter(os.environ["PLANTED"].split(",")), [None], [0]
     batch_size, one_at_a_time, shapes = int(os.environ["BATCH_SIZE"]), threading.Lock(), set()
 
     def delay(part, seconds=DELAY_S):
         if now[0] in (part, f"{part} on rank {MPI.COMM_WORLD.rank}"):
             with one_at_a_time:
-                time.sleep(seconds)
+                # The input runs ahead of the steps. It keeps to one timetable on all ranks, since a rank
+                # that started a little early would wait that much for the others in every step.
+                due[0] = due[0] + seconds if part in ("read", "decode", "copy") else time.time() + seconds
+                time.sleep(max(0, due[0] - time.time()))
 
     def tune(shape):
         """As cuDNN does, for each shape that it has not seen."""
@@ -43,7 +46,7 @@ def plant():
         setattr(owner, name, lambda *args, **kwargs: wrapper(lambda: original(*args, **kwargs)))
 
     def next_epoch(feed):
-        now[0] = next(parts)
+        now[0], due[0] = next(parts), max(MPI.COMM_WORLD.allgather(time.time())) + 3 * DELAY_S
         return feed()
 
     def decode(parse):
