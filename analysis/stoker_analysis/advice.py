@@ -1,9 +1,8 @@
 """Advises what to change, given the limit and the storage."""
 
+from stoker.measurement import SMALL_FILE_BYTES
 from stoker.record import Limit, Record
 from stoker.units import format_rate
-
-SMALL_FILE_BYTES = 1_000_000
 
 PACK = "Pack the files into shards of 100 MB or more: `stoker data make SHARDS --pack FOLDERS`."
 STAGE = "Stage the data to the nodes' own disks (a storage of kind local, or BeeOND)."
@@ -43,9 +42,7 @@ _GENERAL: dict[Limit, list[str]] = {
     "network": [
         "Check that NCCL and UCX use the fast fabric (the site config's environment), or use a faster link."
     ],
-    "straggler": [
-        "Look at that rank's node (disk, link, other jobs), or leave it out with `sbatch --exclude`."
-    ],
+    "straggler": ["Look at that node (disk, link, other jobs), or leave it out with `sbatch --exclude`."],
     "client": ["Give the ranks more cores, or spread them over more nodes. The storage is not the limit."],
     "unknown": ["Repeat the run for longer on otherwise idle nodes, with the follow-up experiments on."],
 }
@@ -60,20 +57,21 @@ def _family(record: Record) -> str:
 def _about_reading(limit: Limit, record: Record) -> list[str]:
     settings, dataset = record.settings, record.dataset
     advice = []
+    tried = any(
+        experiment.gains for experiment in record.experiments
+    )  # then those that help are among the fixes
     small_files = dataset and dataset.bytes < SMALL_FILE_BYTES * dataset.files
     if small_files and limit in ("iops", "metadata", "latency", "throttling"):
         advice.append(PACK)
-    elif settings and limit == "iops":
+    elif settings and limit == "iops" and not tried:
         by_record = settings.shuffle == "records"
         advice.append(
             "Shuffle by file with a buffer (--shuffle files)."
             if by_record
             else "Use larger reads (--read-size 4MiB)."
         )
-    if settings and limit == "latency":
+    if settings and limit == "latency" and not tried:
         advice.append(f"Read with more threads (--read-threads {4 * settings.read_threads}).")
-    if record.quiet and limit == "bandwidth":
-        advice.append("Send ingest and checkpoints to other storage, or write less often.")
     return advice
 
 
@@ -109,6 +107,7 @@ def advice_for(limit: Limit, record: Record) -> list[str]:
         limit in ("bandwidth", "iops", "latency", "metadata")
         and record.storage.traits.location != "nodes"
         and not on_disk
+        and not any("--storage" in experiment.flags for experiment in record.experiments)
     ):
         advice.append(STAGE)
     return advice

@@ -14,7 +14,7 @@ CAUSES: dict[Limit, str] = {
     "throttling": "throttling (the store refuses requests)",
     "decode": "decoding on the CPU",
     "network": "the network",
-    "straggler": "a straggling rank",
+    "straggler": "a straggler",
     "client": "the reader's CPU",
     "unknown": "an unknown cause",
 }
@@ -33,6 +33,13 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
 def percent(share: float) -> str:
     """Formats a share, with a decimal where rounding would show 0% or 100% for a share that is neither."""
     return f"{share:.1%}" if 0 < abs(share) < 0.01 or 0.99 < share < 0.9995 else f"{share:.0%}"
+
+
+def percent_against(share: float, threshold: float, decimals: int = 1) -> str:
+    """Formats a share with enough decimals to show which side of a threshold it is on."""
+    while decimals < 6 and (round(share, decimals + 2) >= threshold) != (share >= threshold):
+        decimals += 1
+    return f"{share:.{decimals}%}"
 
 
 def shown(value: float | None, show: Callable[[float], str]) -> str:

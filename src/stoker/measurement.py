@@ -5,6 +5,7 @@ from typing import Literal
 from stoker.schema import Frozen
 
 MIN_STEPS = 20  # a run with fewer steps is too short to judge
+SMALL_FILE_BYTES = 1_000_000
 
 CacheState = Literal["cold", "warm", "unknown"]
 
@@ -32,6 +33,9 @@ class Epoch(Frozen):
     peer_wait_s: float = 0
     tail_s: float = 0  # after the steady part: partial batches and uneven shards
     loss: float | None = None
+    warm_metadata: bool = (
+        False  # each sample is a small file, and the caches may have known the files beforehand
+    )
 
 
 class Rank(Frozen):
@@ -71,6 +75,7 @@ class Bucket(Frozen):
 class Reads(Frozen):
     opens: int = 0
     reads: int = 0
+    samples: int = 0  # that the readers gave, with those still in the buffers when a timed run ended
     retries: int = 0
     index_bytes: int = 0  # read before the first epoch, to find the records for a random shuffle
     sizes: list[Bucket] = []
@@ -130,12 +135,26 @@ class Measurement(Frozen):
         return self.bytes_read / self.seconds if self.samples else None
 
     @property
+    def sample_bytes(self) -> float | None:
+        """Returns a sample's mean size. Without a whole epoch, the reads in hand at the end make it a little high."""
+        if whole := [epoch for epoch in self.epochs if epoch.complete and epoch.samples]:
+            return sum(epoch.bytes for epoch in whole) / sum(epoch.samples for epoch in whole)
+        return self.bytes_read / (self.reads.samples or self.samples) if self.samples else None
+
+    @property
     def steady_s(self) -> float:
         return sum(epoch.steady_s for epoch in self.epochs)
 
     @property
     def steady_samples_per_s(self) -> float | None:
         return sum(epoch.steady_samples for epoch in self.epochs) / self.steady_s if self.steady_s else None
+
+    @property
+    def supplied_samples_per_s(self) -> float:
+        """Returns the rate that the experiments have to explain. With few steps, it goes by the bytes."""
+        if self.too_short and self.bytes_per_s and self.sample_bytes:
+            return self.bytes_per_s / self.sample_bytes
+        return self.steady_samples_per_s or 0
 
     @property
     def gpu_busy(self) -> float | None:
@@ -160,12 +179,25 @@ class Measurement(Frozen):
 
 
 ExperimentName = Literal[
-    "no_reads", "cached", "reads_only", "more_threads", "large_reads", "small_reads", "opens_only"
+    "no_reads",
+    "cached",
+    "reads_only",
+    "more_threads",
+    "large_reads",
+    "small_reads",
+    "mixed_reads",
+    "opens_only",
+    "slow_ranks_alone",
+    "with_steps",
+    "remedy",
 ]
 
 
 class Experiment(Frozen):
-    """An experiment repeats the run for a few seconds with one thing changed. Rates are sums over the ranks."""
+    """An experiment repeats the run for a moment with one thing changed.
+
+    Rates are sums over the ranks, and medians of the repeats. `reads_only` and `with_steps` are the controls.
+    """
 
     name: ExperimentName
     seconds: float
@@ -176,3 +208,7 @@ class Experiment(Frozen):
     cpu_busy: float = 0  # the cores that a rank kept busy, on average
     gpu_busy: float | None = None
     rank_rates: list[float] = []  # each rank's own operations per second
+    small_reads_per_s: float = 0  # that `mixed_reads` made beside the usual ones
+    gains: list[float] = []  # each repeat's rate over that of the controls next to it
+    flags: list[str] = []  # that make the change, for a remedy
+    reread: bool = False  # no unread data was left, and not every cache could be emptied

@@ -3,7 +3,7 @@
 import os
 import secrets
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import AwareDatetime, Field, ValidationError
 
@@ -32,6 +32,8 @@ Limit = Literal[
     "client",
     "unknown",
 ]
+STORAGE_LIMITS: tuple[Limit, ...] = ("bandwidth", "iops", "latency", "metadata", "throttling")
+Outcome = Literal["passed", "failed", "inconclusive"]
 
 
 class Settings(Frozen):
@@ -163,10 +165,28 @@ class Leftover(Frozen):
         return f"on {nodes}: {state}. To remove it: {self.command}"
 
 
+class LimitRate(Frozen):
+    limit: Limit
+    samples_per_s: float  # that it allows
+
+
+class Fix(Frozen):
+    """This is a remedy that was tried, and helped."""
+
+    flags: list[str]  # added to the run's own, they repeat it
+    samples_per_s: float
+    gain: float  # over the run's steady rate
+    feeds: bool  # the GPUs
+    reread: bool = False  # it was tried on data that a cache may have held
+
+
 class Verdict(Frozen):
     limit: Limit
+    cause: str | None = None  # says more exactly than `limit` what it was, such as which node
+    limits: list[LimitRate] = []  # `limit`, and any that lies close behind it
     evidence: list[str] = []
-    advice: list[str] = []
+    fixes: list[Fix] = []  # the best first
+    advice: list[str] = []  # that was not measured
 
 
 class Trial(Frozen):
@@ -202,6 +222,15 @@ class Validation(Frozen):
     verdict: Verdict  # the diagnosis of the smallest trial that starved
     trials: list[Trial]
     rules: list[Rule] = []
+    outcome: Outcome = Field(default_factory=lambda fields: _outcome_from(fields))
+    sample_bytes: float | None = None  # as measured
+    needed_bytes_per_s: float | None = None  # to keep the GPUs that were asked for, or else found, fully busy
+
+
+def _outcome_from(fields: dict[str, Any]) -> Outcome:
+    """Supplies the outcome of a record from before there were three."""
+    starved = any(not trial.fed for trial in fields["trials"]) and fields["verdict"].limit in STORAGE_LIMITS
+    return "passed" if fields["passed"] else "failed" if starved else "inconclusive"
 
 
 class Record(Frozen):
@@ -241,12 +270,12 @@ class Record(Frozen):
         return sum(counts) + (self.staging.retries if self.staging else 0) + self.other_retries
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str | bytes) -> None:
     """Writes a file so that readers see the old content or the new, on a shared file system too."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
-        with partial.open("x", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
+        with partial.open("xb") as file:
+            file.write(text.encode(errors="backslashreplace") if isinstance(text, str) else text)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

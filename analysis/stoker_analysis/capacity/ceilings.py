@@ -9,9 +9,11 @@ from stoker.site import Site
 from stoker.units import format_rate
 from stoker_analysis.capacity.candidates import Candidate
 from stoker_analysis.capacity.evidence import measured_ceilings
-from stoker_analysis.capacity.model import Ceiling, Demand, shared_ceiling, stated_ceilings
+from stoker_analysis.capacity.model import Ceiling, Demand, predict, shared_ceiling, stated_ceilings
 from stoker_analysis.capacity.question import Question
 from stoker_analysis.words import count
+
+FAR_OVER = 1.25
 
 
 @dataclass(frozen=True)
@@ -77,12 +79,6 @@ def _link(candidate: Candidate, demand: Demand, cluster: Cluster) -> list[Ceilin
     ]
 
 
-def _still_applies(stated: Ceiling, measured: Sequence[Ceiling]) -> bool:
-    """Tells whether a stated ceiling still applies. It does until the real one is found, or a measurement beats it."""
-    shared = shared_ceiling(measured) if measured else None
-    return not shared or (shared.lower_bound and stated.samples_per_s >= shared.samples_per_s)
-
-
 def ceilings_of(
     candidate: Candidate, demand: Demand, question: Question, cluster: Cluster
 ) -> tuple[list[Ceiling], list[str]]:
@@ -100,15 +96,26 @@ def ceilings_of(
     if not measured:
         return stated and stated + _link(candidate, demand, cluster), notes
     shared = shared_ceiling(measured)
-    if what_if:  # the flags replace the storage's measured ceiling
+    if what_if:  # the flags ask about another storage
+        if not shared.lower_bound and shared.samples_per_s < shared_ceiling(stated).samples_per_s:
+            fed = predict(demand, measured, cluster.gpus).max_gpus
+            notes.append(f"As measured it feeds only {count(fed, 'GPU')}: {shared.source}.")
         per_gpu = [each for each in measured if each.for_each_gpus]
         return per_gpu + stated + _link(candidate, demand, cluster), notes
-    # A probe's reads are larger than the workload's, so only a run can overrule the stated IOPS.
+    # A stated figure never raises a measured one. A probe's reads are larger than the workload's, so stated IOPS
+    # that no run has beaten can still lower it.
     runs = replace(candidate, records=[record for record in candidate.records if not record.probe])
-    by_runs = _measured(runs, demand, cluster.nodes)
+    by_runs = max((each.samples_per_s for each in _measured(runs, demand, cluster.nodes)), default=0)
     found = measured + [
-        each for each in stated if _still_applies(each, by_runs if each.limit == "iops" else measured)
+        each
+        for each in stated
+        if each.limit == "iops" and by_runs <= each.samples_per_s < shared.samples_per_s
     ]
+    if stated and (claimed := shared_ceiling(stated)).samples_per_s > FAR_OVER * shared.samples_per_s:
+        notes.append(
+            f"The site config's figure ({claimed.source}) would feed "
+            f"{count(predict(demand, [claimed], cluster.gpus).max_gpus, 'GPU')}. No measurement has shown that."
+        )
     if shared.lower_bound:
         notes.append(
             "The measurements never reached the storage's ceiling, so they give only a lower bound. "

@@ -9,6 +9,7 @@ from stoker.record import Limit, Record
 from stoker.units import format_rate, format_size
 from stoker_analysis.capacity.model import Ceiling, Demand
 from stoker_analysis.diagnosis import diagnose
+from stoker_analysis.files_limits import supply
 from stoker_analysis.words import count
 
 _SHARED: set[Limit] = {"bandwidth", "iops", "metadata", "throttling"}
@@ -44,11 +45,10 @@ def _run(record: Record, demand: Demand) -> Iterator[Observation]:
     rate = steady if limit == "none" and not unpaced else min(rate, steady)
     limited = limit != "none" and not (unpaced and limit == "unknown")
     yield Observation(rate, source, limit if limited else None, record.ranks, unpaced)
-    # A run that met the ceiling is the better measure of it. And the experiments read the run's data again,
-    # so they count only where the caches are known to empty.
+    # A run that met the ceiling is the better measure of it. And an experiment counts only if its data was cold.
     if limit not in _SHARED and measurement.cache == "cold":
         for each in record.experiments:
-            if each.name in ("reads_only", "more_threads"):
+            if each.name in ("reads_only", "more_threads") and not each.reread:
                 yield Observation(each.bytes_per_s, f"an experiment after {source}")
 
 
@@ -69,18 +69,9 @@ def _probe(record: Record, demand: Demand) -> Iterator[Observation]:
     reads = [point for point in reads if point.cache != "warm"]
     if not reads:
         return
-    file_bytes = demand.sample_bytes * (demand.samples_per_file or 1e6)
-    nearest = min((point.file_bytes for point in reads), key=lambda size: abs(math.log(size / file_bytes)))
-    row = sorted((point for point in reads if point.file_bytes == nearest), key=lambda point: point.threads)
-    best = max(point.bytes_per_s for point in row)
-    levelled = any(point.bytes_per_s >= _ALIKE * best for point in row[:-1])
-    # The best of many short readings overstates the rate, so the plateau's median is used.
-    rate = median(point.bytes_per_s for point in row if point.bytes_per_s >= _ALIKE * best)
-    limit: Limit = "metadata" if best < 0.7 * max(point.bytes_per_s for point in reads) else "bandwidth"
-    if limit == "metadata":  # then the files per second, and not the bytes, carry over to another size
-        rate *= min(1, file_bytes / nearest)
-    source = f"probe files on {count(len(record.nodes), 'node')}, at {format_size(nearest)} a file"
-    yield Observation(rate, source, limit if levelled else None)
+    rate, limit, probed_bytes = supply(reads, demand.sample_bytes * (demand.samples_per_file or 1e6))
+    source = f"probe files on {count(len(record.nodes), 'node')}, at {format_size(probed_bytes)} a file"
+    yield Observation(rate, source, limit)
 
 
 def _with_plateau(seen: list[Observation]) -> list[Observation]:

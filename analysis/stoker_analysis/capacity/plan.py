@@ -6,10 +6,10 @@ from stoker.errors import SetupError
 from stoker.record import Record, StorageFacts
 from stoker.schema import Frozen
 from stoker.site import Site
-from stoker.units import format_rate
+from stoker.units import format_rate, format_size
 from stoker_analysis.capacity.burst import Budget, budget
 from stoker_analysis.capacity.candidates import Candidate, candidates
-from stoker_analysis.capacity.ceilings import Cluster, ceilings_of, cluster_of
+from stoker_analysis.capacity.ceilings import FAR_OVER, Cluster, ceilings_of, cluster_of
 from stoker_analysis.capacity.model import (
     Ceiling,
     Demand,
@@ -18,7 +18,7 @@ from stoker_analysis.capacity.model import (
     shared_ceiling,
     stated_ceilings,
 )
-from stoker_analysis.capacity.question import Question, demand_of, runs_of_workload
+from stoker_analysis.capacity.question import Question, demand_of, is_of_another_workload, runs_of_workload
 from stoker_analysis.words import count
 
 
@@ -45,7 +45,21 @@ class CapacityPlan(Frozen):
     notes: list[str]
 
 
-def _caveats(candidate: Candidate, ceilings: Sequence[Ceiling]) -> list[str]:
+def _other_work(candidate: Candidate, demand: Demand, question: Question, shared: Ceiling) -> str | None:
+    """Names the work that the ceiling was measured with, if that is not the work that is planned for."""
+    if shared.stated:
+        return None
+    if shared.source.startswith("probe"):
+        return "a probe's plain reads"
+    run = next(record for record in reversed(candidate.records) if not record.probe)
+    measured_bytes = demand.measured_sample_bytes or demand.sample_bytes
+    if run.settings and is_of_another_workload(run, question):
+        return run.settings.workload
+    alike = 1 / FAR_OVER < demand.sample_bytes / measured_bytes < FAR_OVER
+    return None if alike else f"samples of {format_size(measured_bytes)}"
+
+
+def _caveats(candidate: Candidate, ceilings: Sequence[Ceiling], other_work: str | None) -> list[str]:
     shared = shared_ceiling(ceilings)
     runs = [record.measurement for record in candidate.records if record.measurement.epochs]
     probed = [p for r in candidate.records if r.probe for p in r.probe.files if p.phase == "read"]
@@ -53,6 +67,7 @@ def _caveats(candidate: Candidate, ceilings: Sequence[Ceiling]) -> list[str]:
     labels = {
         "from stated limits, not measured ones": shared.stated,
         "a lower bound: the ceiling was never reached": shared.lower_bound,
+        f"measured with another workload ({other_work}), so it may be far too high": bool(other_work),
         "assumes that it grows in proportion to the nodes": shared.scaled,
         "stand-in storage, not the real system": candidate.facts.stand_in,
         "cache state unknown": "unknown" in caches,
@@ -86,6 +101,12 @@ def _option(
     if now.limit == "iops":
         larger = [e.bytes_per_s for r in candidate.records for e in r.experiments if e.name == "large_reads"]
         notes += [f"With larger reads the same storage gave {format_rate(max(larger))}."] if larger else []
+    if other_work := _other_work(candidate, demand, question, shared_ceiling(ceilings)):
+        notes.append(
+            "A ceiling holds only for work like that which was measured. In MLPerf Storage 1.0's results, one from "
+            "unet3d is up to 1.3 times too high for ResNet-50, and up to 2.9 times for CosmoFlow. Run this workload "
+            "to find its own."
+        )
     if gpu_price and facts.price_per_hour is None:
         notes.append("It has no price_per_hour, so its samples per dollar count the GPUs alone.")
     sustained = after or now
@@ -101,7 +122,7 @@ def _option(
         storage_price_per_hour=facts.price_per_hour,
         samples_per_dollar=sustained.samples_per_s * 3600 / price if gpu_price else None,
         idle_gpu_cost_per_hour=gpus * gpu_price * (1 - sustained.gpu_busy) if gpu_price else None,
-        caveats=_caveats(candidate, ceilings),
+        caveats=_caveats(candidate, ceilings, other_work),
         notes=notes,
     )
 

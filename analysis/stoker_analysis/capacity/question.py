@@ -47,9 +47,14 @@ def runs_of_workload(records: Sequence[Record], question: Question) -> list[Reco
     if not question.workload or not runs:
         return runs
     name = question.workload if question.workload in names else load_workload(question.workload).name
-    if name not in names:
+    if name not in names and len(names) > 1:
         raise SetupError(f"no record is of the workload '{name}'; {choices(name, names)}")
-    return [record for record in runs if record.settings and record.settings.workload == name]
+    return [record for record in runs if record.settings and record.settings.workload == name] or runs
+
+
+def is_of_another_workload(run: Record, question: Question) -> bool:
+    asked, measured = question.workload, run.settings and run.settings.workload
+    return asked is not None and measured != asked and measured != load_workload(asked).name
 
 
 def _gpu_rate(question: Question, runs: Sequence[Record], workload: Workload | None) -> float:
@@ -92,6 +97,8 @@ def _sample_bytes(runs: Sequence[Record]) -> float:
 
 
 def demand_of(question: Question, runs: Sequence[Record]) -> Demand:
+    if runs and is_of_another_workload(runs[-1], question):
+        return demand_of(question, []).with_changes(measured_sample_bytes=max(_sample_bytes(runs), 1))
     settings = runs[-1].settings if runs else None
     name = question.workload or (settings and settings.workload)
     workload = load_workload(name) if name and (question.gpu or not runs) else None

@@ -13,11 +13,14 @@ from stoker_analysis.words import count, percent, shown, some
 _MOST_ROWS = 16
 _CHANGES: dict[ExperimentName, str] = {
     "no_reads": "steps with no reads",
-    "cached": "reads from the cache",
-    "reads_only": "reads with no steps",
+    "cached": "reads from memory",
+    "reads_only": "control: reads with no steps",
     "more_threads": "more threads",
     "large_reads": "larger reads",
-    "small_reads": "smaller reads",
+    "small_reads": "reads of 4 KiB",
+    "mixed_reads": "reads of 4 KiB beside the usual ones",
+    "slow_ranks_alone": "the slow ranks read, and the others rest",
+    "with_steps": "control: reads with steps",
     "opens_only": "opens alone",
 }
 
@@ -25,14 +28,15 @@ _CHANGES: dict[ExperimentName, str] = {
 def experiments_section(record: Record) -> Section:
     rows = [
         [
-            _CHANGES.get(each.name, each.name),
+            shlex.join(each.flags) or _CHANGES.get(each.name, each.name),
             format_seconds(each.seconds),
             shown(each.samples_per_s or None, format_number),
             shown(each.bytes_per_s or None, format_rate),
             shown(each.reads_per_s or None, format_number),
             shown(each.opens_per_s or None, format_number),
-            f"{each.cpu_busy:.2f}",
+            f"{each.cpu_busy:.2f}" if each.cpu_busy else "-",
             shown(each.gpu_busy, percent),
+            ", ".join(f"{gain:.2f}" for gain in each.gains) or "-",
         ]
         for each in record.experiments
     ]
@@ -45,8 +49,12 @@ def experiments_section(record: Record) -> Section:
         "Opens/s",
         "Cores per rank",
         "GPU busy",
+        "Against the control",
     ]
-    return Section("Follow-up experiments", [Table(columns, rows)] if rows else [])
+    blocks: list[Block] = [Table(columns, rows)] if rows else []
+    if any(each.reread for each in record.experiments):
+        blocks.append(Text("Too little unread data was left, so some of these read what the run had read."))
+    return Section("Follow-up experiments", blocks)
 
 
 def loads_section(record: Record) -> Section:

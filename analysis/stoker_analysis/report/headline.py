@@ -1,11 +1,13 @@
 """Words a record's answer in a sentence, with the caveats that qualify it."""
 
 from stoker.measurement import Epoch
-from stoker.record import UNFINISHED, Record, Verdict
+from stoker.record import UNFINISHED, Outcome, Record, Verdict
 from stoker.units import format_number, format_rate
 from stoker_analysis.conditions import storage_name
 from stoker_analysis.report.blocks import Tone
-from stoker_analysis.words import CAUSES, count, percent, shorten
+from stoker_analysis.words import CAUSES, count, percent, percent_against, shorten
+
+_TONES: dict[Outcome, Tone] = {"passed": "good", "failed": "bad", "inconclusive": "unsure"}
 
 
 def title(record: Record) -> str:
@@ -56,6 +58,8 @@ def caveats(record: Record) -> list[str]:
         "trained on CPU": mode == "train" and measurement.device == "cpu",
         "warm cache": measured and measurement.cache == "warm",
         "cache state unknown": measured and measurement.cache == "unknown",
+        "warm metadata": measurement.cache != "warm"
+        and any(epoch.warm_metadata for epoch in measurement.epochs),
         "proof of a cold cache waived": waived,
         "too short to judge": measured and measurement.too_short,
         "step time 0": bool(settings and settings.step_s == 0),
@@ -65,18 +69,31 @@ def caveats(record: Record) -> list[str]:
     return [label for label, applies in labels.items() if applies]
 
 
+def busy_text(record: Record) -> str:
+    """Words the GPUs' busy share, so that one just under the target is not rounded up to it."""
+    busy, threshold = (
+        record.measurement.gpu_busy or 0,
+        record.settings.busy_threshold if record.settings else 0,
+    )
+    return percent_against(busy, threshold, 0) if abs(busy - threshold) < 0.01 else percent(busy)
+
+
 def answer(record: Record, verdict: Verdict) -> tuple[str, Tone]:
     measurement = record.measurement
     if problem := trouble(record):
         return problem, "bad"
     if record.validation:
-        return record.validation.answer, "good" if record.validation.passed else "bad"
+        return record.validation.answer, _TONES[record.validation.outcome]
     if not measurement.samples_per_s or measurement.bytes_per_s is None:
         return f"This {record.kind} measured nothing.", "unsure"
     rate = f"{format_number(measurement.samples_per_s)} samples/s ({format_rate(measurement.bytes_per_s)})"
     busy = measurement.gpu_busy
-    found = rate if busy is None else f"{count(record.ranks, 'GPU')} {percent(busy)} busy at {rate}"
-    cause = "" if verdict.limit in ("none", "unknown") else f", limited by {CAUSES[verdict.limit]}"
+    found = rate if busy is None else f"{count(record.ranks, 'GPU')} {busy_text(record)} busy at {rate}"
+    cause = (
+        ""
+        if verdict.limit in ("none", "unknown")
+        else f", limited by {verdict.cause or CAUSES[verdict.limit]}"
+    )
     if measurement.cache == "warm":
         first = measurement.epochs[0]
         if first.cache == "warm" or not first.seconds:

@@ -1,13 +1,14 @@
 """Reports on `stoker probe files`: where metadata or bandwidth is the limit, and where the workloads fall."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import median
 from string import ascii_uppercase
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from stoker.probe_result import FilesPoint, Need, ProbeResult
 from stoker.units import format_block, format_number, format_rate, format_seconds
+from stoker_analysis.files_limits import FAR_UNDER, by_size, nearest, regions, supply
 from stoker_analysis.report import plots
 from stoker_analysis.report.blocks import Block, Bullets, Plot, Section, Table
 from stoker_analysis.words import count, percent, shown
@@ -15,54 +16,12 @@ from stoker_analysis.words import count, percent, shown
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Regime = Literal["metadata", "bandwidth"]
-Regions = Mapping[tuple[int, int], Regime]  # by file size and threads
-
-ALIKE = 0.85  # rates this close are the same rate
-FAR_UNDER = 0.7
 SHORTEST_S = 0.25
 _MARKS = {"metadata": ("#b23a48", "--", "metadata-bound"), "bandwidth": ("#14202b", "-", "bandwidth-bound")}
 
 
-def _by_size(points: Sequence[FilesPoint]) -> dict[int, list[FilesPoint]]:
-    ordered = sorted(points, key=lambda point: (point.file_bytes, point.threads))
-    return {point.file_bytes: [p for p in ordered if p.file_bytes == point.file_bytes] for point in ordered}
-
-
-def _plateau(row: Sequence[FilesPoint]) -> list[FilesPoint]:
-    best = max(point.bytes_per_s for point in row)
-    return [point for point in row if point.bytes_per_s >= ALIKE * best]
-
-
-def _rate(row: Sequence[FilesPoint]) -> float:
-    """Returns the median of the plateau, because the best of many short readings overstates the rate."""
-    return median(point.bytes_per_s for point in _plateau(row))
-
-
-def regions(points: Sequence[FilesPoint]) -> Regions:
-    """Finds the points that metadata or bandwidth limits.
-
-    A file size is limited only where more threads stopped helping. The limit is metadata if larger files do far
-    better and no size gives far more files per second. It is bandwidth if no size gives more bytes per second.
-    """
-    rows = _by_size(points)
-    rates = {size: _rate(row) for size, row in rows.items()}
-    most_files_per_s = max((rate / size for size, rate in rates.items()), default=0)
-    found: dict[tuple[int, int], Regime] = {}
-    for size, row in rows.items():
-        plateau = _plateau(row)
-        if plateau[0] is row[-1]:
-            continue
-        outdone = any(other > size and rates[size] < FAR_UNDER * rate for other, rate in rates.items())
-        if outdone and rates[size] / size >= most_files_per_s / 2:
-            found |= {(size, point.threads): "metadata" for point in row[row.index(plateau[0]) :]}
-        elif rates[size] >= ALIKE * max(rates.values()):
-            found |= {(size, point.threads): "bandwidth" for point in plateau}
-    return found
-
-
 def _conclusions(points: Sequence[FilesPoint], verb: str) -> list[str]:
-    rows, bound = _by_size(points), regions(points)
+    rows, bound = by_size(points), regions(points)
     level = [
         point.bytes_per_s for point in points if bound.get((point.file_bytes, point.threads)) == "bandwidth"
     ]
@@ -90,24 +49,6 @@ def _conclusions(points: Sequence[FilesPoint], verb: str) -> list[str]:
     return sentences
 
 
-def _nearest(values: Sequence[int], wanted: int) -> int:
-    return min(values, key=lambda value: abs(math.log(value / wanted)))
-
-
-def supply(reads: Sequence[FilesPoint], need: Need) -> tuple[float, bool]:
-    """Returns the read rate at the file size nearest to a workload's, and whether it is only a lower bound.
-
-    Files well under that size are assumed to reach no more files per second.
-    """
-    rows = _by_size(reads)
-    size = _nearest(list(rows), need.file_bytes)
-    metadata = any(regime == "metadata" for (each, _), regime in regions(reads).items() if each == size)
-    unprobed = need.file_bytes < max(min(rows), size / 2)
-    rising = _plateau(rows[size])[0] is rows[size][-1]
-    rate = _rate(rows[size]) * (min(1, need.file_bytes / size) if metadata or unprobed else 1)
-    return rate, rising or (unprobed and not metadata)
-
-
 def _heat_map(title: str, points: Sequence[FilesPoint], needs: Sequence[Need], caption: str) -> Plot:
     sizes, threads = sorted({p.file_bytes for p in points}), sorted({p.threads for p in points})
     most, bound = max(point.bytes_per_s for point in points), regions(points)
@@ -130,7 +71,7 @@ def _heat_map(title: str, points: Sequence[FilesPoint], needs: Sequence[Need], c
                 )
         letters: dict[tuple[int, int], str] = {}
         for letter, need in zip(ascii_uppercase, needs, strict=False):
-            at = threads.index(_nearest(threads, need.threads)), sizes.index(_nearest(sizes, need.file_bytes))
+            at = threads.index(nearest(threads, need.threads)), sizes.index(nearest(sizes, need.file_bytes))
             letters[at] = f"{letters.get(at, '')} {letter}".strip()
         for (x, y), text in letters.items():
             box = {"boxstyle": "round,pad=0.15", "fc": plots.COLOURS[1], "ec": "none"}
@@ -152,8 +93,8 @@ def _heat_map(title: str, points: Sequence[FilesPoint], needs: Sequence[Need], c
 def _needs_table(reads: Sequence[FilesPoint], needs: Sequence[Need]) -> Table:
     rows = []
     for letter, need in zip(ascii_uppercase, needs, strict=False):
-        rate, at_least = supply(reads, need)
-        more = " or more" if at_least else ""
+        rate, limit, _ = supply(reads, need.file_bytes)
+        more = "" if limit else " or more"
         given = [format_rate(rate) + more, percent(rate / need.bytes_per_s) + more]
         rows.append(
             [
@@ -172,7 +113,7 @@ def _grid(name: str, points: Sequence[FilesPoint]) -> Table:
     threads = sorted({point.threads for point in points})
     rows = [
         [format_block(size), *(shown(rates.get((size, number)), format_rate) for number in threads)]
-        for size in _by_size(points)
+        for size in by_size(points)
     ]
     return Table([name, count(threads[0], "thread"), *map(str, threads[1:])], rows)
 

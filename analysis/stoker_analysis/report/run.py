@@ -1,34 +1,48 @@
 """Builds the sections on what one run measured."""
 
 import math
+import shlex
 from collections.abc import Sequence
 
 from stoker.measurement import Bucket, Epoch, Measurement
-from stoker.record import Record, Verdict
+from stoker.record import Fix, Record, Verdict
 from stoker.units import format_number, format_rate, format_seconds, format_size
 from stoker_analysis.report import plots
 from stoker_analysis.report.blocks import Block, Bullets, Facts, Plot, Section, Table, Text, TimeBar
-from stoker_analysis.report.headline import cached_epochs
+from stoker_analysis.report.headline import busy_text, cached_epochs
 from stoker_analysis.words import count, percent, shown
 
 _MOST_ROWS = 256  # a page cannot show more rows of the heat map distinctly
 _MOST_EPOCHS = 100
 
 
-def key_figures(measurement: Measurement) -> dict[str, str]:
+def key_figures(record: Record) -> dict[str, str]:
+    measurement = record.measurement
     if not measurement.samples_per_s:
         return {}
     return {
         "Samples/s": format_number(measurement.samples_per_s),
         "Read": shown(measurement.bytes_per_s, format_rate),
-        "GPU busy": "n/a" if measurement.gpu_busy is None else percent(measurement.gpu_busy),
+        "GPU busy": "n/a" if measurement.gpu_busy is None else busy_text(record),
         "Measured": format_seconds(measurement.seconds),
         "Cache": measurement.cache,
     }
 
 
+def _fix_text(fix: Fix) -> str:
+    text = f"{shlex.join(fix.flags)}: {fix.gain:.2f} times the rate, or {format_number(fix.samples_per_s)} samples/s"
+    text += ", which feeds the GPUs." if fix.feeds else "."
+    return text + (
+        " It was tried on data that a cache may have held, so it may give less." if fix.reread else ""
+    )
+
+
 def verdict_sections(verdict: Verdict) -> list[Section]:
-    found = {f"Why (limit: {verdict.limit})": verdict.evidence, "What to change": verdict.advice}
+    found = {
+        f"Why (limit: {verdict.limit})": verdict.evidence,
+        "What to change: fixes that were measured": [_fix_text(fix) for fix in verdict.fixes],
+        "What to change: advice that was not measured": verdict.advice,
+    }
     return [Section(title, [Bullets(items)], [Bullets(items)]) for title, items in found.items() if items]
 
 

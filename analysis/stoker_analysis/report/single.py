@@ -26,9 +26,9 @@ def record_page(record: Record, darshan: Summary | None) -> Page:
     verdict = verdict_of(record)
     answer, tone = headline.answer(record, verdict)
     caveats = headline.caveats(record) + (darshan_caveats(darshan) if darshan else [])
-    figures = run.key_figures(record.measurement)
+    figures = run.key_figures(record)
     lead = run.verdict_sections(verdict.with_changes(advice=[]))
-    advice = run.verdict_sections(verdict.with_changes(evidence=[]))
+    advice = run.verdict_sections(verdict.with_changes(evidence=[], fixes=[]))
     measured = [
         run.time_section(record),
         run.timeline_section(record),

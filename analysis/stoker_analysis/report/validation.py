@@ -1,16 +1,18 @@
 """Builds the sections of an acceptance test, written to be sent to a vendor."""
 
+from functools import partial
+
 from stoker.record import Record, Validation
-from stoker.units import format_number, format_rate, format_seconds
+from stoker.units import format_number, format_rate, format_seconds, format_size
 from stoker_analysis.report import plots
 from stoker_analysis.report.blocks import Block, Bullets, Facts, Section, Table, Text
 from stoker_analysis.report.run import verdict_sections
-from stoker_analysis.words import count, percent, shown
+from stoker_analysis.words import count, percent, percent_against, shown
 
 
 def validation_figures(validation: Validation) -> dict[str, str]:
     return {
-        "Result": "passed" if validation.passed else "not passed",
+        "Result": validation.outcome,
         "Asked": count(validation.asked_gpus, "GPU") if validation.asked_gpus else "the most GPUs",
         "Found": ("at least " if validation.lower_bound else "") + count(validation.max_gpus, "GPU"),
         "Limit": "not reached" if validation.verdict.limit == "none" else validation.verdict.limit,
@@ -18,7 +20,7 @@ def validation_figures(validation: Validation) -> dict[str, str]:
 
 
 def _trials(record: Record, validation: Validation) -> Section:
-    trials = validation.trials
+    trials, threshold = validation.trials, record.settings.busy_threshold if record.settings else 0
     columns = ["GPUs", "Time", "Steps", "Samples/s", "Rate", "GPU busy", "Fed", "Cache"]
     rows = [
         [
@@ -27,7 +29,7 @@ def _trials(record: Record, validation: Validation) -> Section:
             f"{trial.steps:,}",
             shown(trial.samples_per_s, format_number),
             shown(trial.bytes_per_s, format_rate),
-            shown(trial.gpu_busy, percent),
+            shown(trial.gpu_busy, partial(percent_against, threshold=threshold)),
             "yes" if trial.fed else "no",
             trial.cache,
         ]
@@ -53,10 +55,15 @@ def validation_sections(record: Record, validation: Validation) -> list[Section]
     asked: list[Block] = []
     if settings := record.settings:
         step = shown(settings.step_s, format_seconds)
+        needed, gpus = validation.needed_bytes_per_s, validation.asked_gpus or validation.max_gpus or 1
         facts = {
             "workload": settings.workload,
             "GPU": settings.gpu,
             "each GPU takes": f"a batch of {settings.batch_size:,} every {step}",
+            "sample size": format_size(validation.sample_bytes) if validation.sample_bytes else None,
+            "rate needed": f"{format_rate(needed)} for {count(gpus, 'GPU')}, if never idle"
+            if needed
+            else None,
             "fed means": f"busy for {percent(settings.busy_threshold)} of the time or more",
         }
         asked.append(Facts(facts))
@@ -70,7 +77,11 @@ def validation_sections(record: Record, validation: Validation) -> list[Section]
     )
     return [
         Section("What was asked", asked),
-        Section("Why it did not pass", objections, objections),
+        Section(
+            "Why it failed" if validation.outcome == "failed" else "What would settle it",
+            objections,
+            objections,
+        ),
         *verdict_sections(validation.verdict),
         _trials(record, validation),
         Section("MLPerf Storage's run rules", [*notice, rules] if notice else [], notice),

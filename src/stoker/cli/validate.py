@@ -8,7 +8,7 @@ app = typer.Typer()
 
 @app.command(cls=flags.from_model("stoker.workflows.validate_options:ValidateOptions"))
 def validate(context: typer.Context, out: flags.Out = None, dry_run: flags.DryRun = False) -> None:
-    """Find the most GPUs that a storage feeds, with no GPU needed. Exits 3 if it is short of --gpus."""
+    """Find the most GPUs that a storage feeds, with no GPU needed. Exits 3 if that fails --gpus, or is inconclusive."""
     from stoker.workflows import validate as workflow
     from stoker.workflows.validate_options import ValidateOptions
 

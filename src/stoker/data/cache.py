@@ -21,7 +21,14 @@ ON_DEVICE = {"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "overlay", "vfat", 
 # Where mapping a file to look at its pages changes no cache. On BeeGFS that empties the file's, and to open a
 # file on a FUSE mount can empty it or fill it.
 SAFE_TO_LOOK_AT = {"nfs", "nfs4", "lustre", "ceph"}
-OWN_CLIENT_CACHE = {"gpfs": "GPFS's pagepool"}  # which neither posix_fadvise nor vm.drop_caches reaches
+# Neither posix_fadvise nor vm.drop_caches is known to empty these.
+OWN_CLIENT_CACHE = {
+    "gpfs": "GPFS's pagepool",
+    "zfs": "ZFS's ARC",
+    "afs": "AFS's cache on the nodes' disks",
+    "fuse.ceph-fuse": "ceph-fuse's object cache",
+    "fuse.juicefs": "JuiceFS's cache on the nodes' disks",
+}
 
 
 @functools.cache
@@ -85,6 +92,8 @@ class Evidence:
     device_bytes: int  # that the kernel fetched from block devices for the ranks
     server_disk_bytes: int | None = None  # where the nodes are the servers
     resident_share: float | None = None  # in the clients' page cache, before the epoch
+    reread_bytes: int = 0  # that Stoker had read so lately that the caches have room for them
+    just_written: bool = False
     evicted: bool = True
     direct: bool = False
     first_epoch: bool = True
@@ -114,30 +123,42 @@ def _judge_remote(evidence: Evidence, caches: Caches) -> tuple[CacheState, str]:
             "warm",
             f"{'the preload' if caches.preloaded else 'the first epoch'} filled the cache on the nodes",
         )
-    needed_bytes = MEMORY_MULTIPLE * (evidence.client_memory + (caches.server_memory or 0))
-    if caches.server_memory is not None and evidence.dataset_bytes >= needed_bytes:
-        return (
-            "cold",
-            f"the data is {MEMORY_MULTIPLE} times the clients' and the servers' stated memory, or more",
-        )
     if evidence.resident_share is not None and evidence.resident_share > 1 - COLD_SHARE:
         return "warm", f"{evidence.resident_share:.0%} of the data was in the clients' page cache beforehand"
-    if not evidence.evicted:
-        return "unknown", "no cache was emptied (--cache warm)"
-    if (own := OWN_CLIENT_CACHE.get(evidence.file_system or "")) and not evidence.direct:
-        return (
-            "unknown",
-            f"{own} cannot be emptied: use --direct, or data {MEMORY_MULTIPLE} times all the memory",
-        )
-    if caches.server_command:
+    own_cache = None if evidence.direct else OWN_CLIENT_CACHE.get(evidence.file_system or "")
+    if caches.server_command and evidence.evicted and not own_cache:
         clients = "the clients' caches were emptied"
         if evidence.file_system and (caches.keeps_locks or not caches.node_commands):
             clients = "the data was evicted from the clients, which kept their metadata"
         return "cold", f"{clients}, and the site's drop_server_caches emptied the servers' caches"
+    memory_bytes = evidence.client_memory + (caches.server_memory or 0)
+    needed_bytes = MEMORY_MULTIPLE * memory_bytes
+    if caches.server_memory is not None and evidence.dataset_bytes >= needed_bytes:
+        # The rule lets a fifth come from a cache. Reading the same bytes again can get far more from it.
+        if MEMORY_MULTIPLE * min(evidence.reread_bytes, memory_bytes) > evidence.read_bytes:
+            return (
+                "warm",
+                f"{_reread(evidence)}: run for longer, or leave out --seed so that unread data is chosen",
+            )
+        return (
+            "cold",
+            f"the data is {MEMORY_MULTIPLE} times the clients' and the servers' stated memory, or more",
+        )
+    if not evidence.evicted:
+        return "unknown", "no cache was emptied (--cache warm)"
+    if own_cache:
+        remedy = f"use --direct, or data {MEMORY_MULTIPLE} times all the memory"
+        return "unknown", f"{own_cache} cannot be emptied: {remedy}"
     remedy = f"use {format_size(needed_bytes)} of data"
     if caches.server_memory is None:
         remedy = f"state its server_memory and use data {MEMORY_MULTIPLE} times that and the clients' memory"
-    return (
-        "unknown",
-        f"the servers' caches are out of reach: give the storage a drop_server_caches, or {remedy}",
-    )
+    doubt = "the servers' caches are out of reach"
+    if evidence.just_written or evidence.reread_bytes:
+        doubt += (
+            f", and {'this job had just written the data' if evidence.just_written else _reread(evidence)}"
+        )
+    return "unknown", f"{doubt}: give the storage a drop_server_caches, or {remedy}"
+
+
+def _reread(evidence: Evidence) -> str:
+    return f"an earlier run or trial had read {evidence.reread_bytes / evidence.read_bytes:.0%} of the same bytes"

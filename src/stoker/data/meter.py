@@ -19,7 +19,7 @@ class Meter:
     """The histograms count by bit length: of nanoseconds, and of bytes less one."""
 
     def __init__(self, source: Source, read_bytes: int) -> None:
-        self.bytes = self.read_ns = 0
+        self.bytes = self.samples = self.read_ns = 0
         self.sizes, self.read_latency, self.open_latency = [0] * 64, [0] * 64, [0] * 64
         self.name = ""  # the file in hand
         self.waiting_since_ns = 0  # 0 unless the storage has our request

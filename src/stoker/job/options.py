@@ -80,8 +80,14 @@ class EmulationOptions(ReadOptions):
         Annotated[Size, Field(ge=512, le=1 << 30)] | None,
         Flag("Size of each read. Default: 256KiB, or 8MiB from a URL.", "SIZE"),
     ] = None
+    prefetch: Annotated[Count | None, Flag("Number of batches to read ahead.", "N")] = None
     direct: Annotated[bool, Flag("Read with O_DIRECT.")] = False
-    experiments: Annotated[bool, Flag("Run short experiments to find the cause if the GPUs starve.")] = True
+    experiments: Annotated[
+        bool, Flag("If the GPUs starve, run short experiments to find why, and to try remedies.")
+    ] = True
+    experiment_time: Annotated[
+        Annotated[Seconds, Field(ge=15)], Flag("Most time for all the experiments together.", "TIME")
+    ] = 120
 
 
 class Options(EmulationOptions, PipelineOptions):
@@ -104,9 +110,14 @@ class Options(EmulationOptions, PipelineOptions):
         ),
     ] = None
     shuffle_buffer: Annotated[Whole | None, Flag("Number of samples in the shuffle buffer.", "N")] = None
-    prefetch: Annotated[Count | None, Flag("Number of batches to read ahead.", "N")] = None
     cache: CacheMode = "cold"
-    seed: Annotated[Whole, Flag("Random seed for shuffling.", "N")] = 0
+    seed: Annotated[
+        Whole | None,
+        Flag(
+            "Random seed for shuffling, which repeats a run. Default: read first what was read longest ago.",
+            "N",
+        ),
+    ] = None
     read_timeout: Annotated[Duration, Flag("Fail if one read hangs for this long.", "TIME")] = 300
     ingest: Annotated[
         Rate | None,

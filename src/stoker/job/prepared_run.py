@@ -1,13 +1,12 @@
 """A dataset on storage that is up, and the ranks that can be run against it."""
 
 import itertools
+import math
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-
-from pydantic import TypeAdapter
 
 from stoker.cluster import darshan
 from stoker.cluster.allocation import Allocation
@@ -18,9 +17,10 @@ from stoker.cluster.supervisor import Errand, Supervisor
 from stoker.data.cache import Caches
 from stoker.data.dealing import Deal, Dealer
 from stoker.data.source import Place
-from stoker.errors import Cancelled, StokerError
+from stoker.errors import StokerError
 from stoker.job.journal import Journal
-from stoker.measurement import Experiment, Measurement
+from stoker.job.kept_history import JobHistory
+from stoker.measurement import Measurement
 from stoker.ranks.plan import DeviceChoice, RankPlan
 from stoker.record import DarshanFacts, Dataset, Settings
 from stoker.site import Site
@@ -28,7 +28,6 @@ from stoker.storage.counting import EpochCounters
 from stoker.workload import Workload
 
 MIN_SILENCE_S = 120
-EXPERIMENTS_SILENCE_S = 45
 
 _launches = itertools.count()
 
@@ -47,6 +46,8 @@ class PreparedRun:
     deal: Deal
     sample_bytes: float | None  # None if the files could not be looked into
     caches: Caches
+    history: JobHistory
+    seed_given: bool = False
     writes: Place | None = None
     device: DeviceChoice = "auto"
     counters: EpochCounters | None = None
@@ -100,21 +101,6 @@ class PreparedRun:
             logs = [str(log.relative_to(journal.folder)) for log in sorted(folder.glob("*.darshan"))]
             journal.update(darshan=DarshanFacts(logs=logs, note=None if logs else "Darshan wrote no log"))
 
-    def experiments(self, measured: Measurement) -> list[Experiment]:
-        """Runs the follow-up experiments. They only explain a run, so the run stands if they fail."""
-        step_s = measured.step_s if self.settings.mode == "train" else self.settings.step_s
-        plan = self._plan().with_changes(
-            settings=self.settings.with_changes(step_s=step_s), sample_bytes=self._sample_bytes(measured)
-        )
-        try:
-            result = self._launch("experiments", plan, EXPERIMENTS_SILENCE_S)
-        except Cancelled:
-            raise
-        except (StokerError, OSError) as error:
-            self.journal.note(f"the follow-up experiments failed: {error}")
-            return []
-        return TypeAdapter(list[Experiment]).validate_json(result)
-
     def run_task(
         self, task: str, extended: Callable[[RankPlan], RankPlan], silence_s: float, gpus: bool
     ) -> str:
@@ -134,12 +120,11 @@ class PreparedRun:
             errands |= {"start counting": self.counters.start, "stop counting": self.counters.stop}
         return errands
 
-    def _sample_bytes(self, measured: Measurement) -> float:
-        whole = [epoch for epoch in measured.epochs if epoch.complete] or measured.epochs
-        return sum(epoch.bytes for epoch in whole) / sum(epoch.samples for epoch in whole)
-
     def _plan(self) -> RankPlan:
         work, number = self.journal.work, next(_launches)
+        client_memory = sum(node.memory_bytes for node in self.journal.record.nodes)
+        server_memory = math.inf if self.caches.server_memory is None else self.caches.server_memory
+        staging = self.journal.record.staging
         return RankPlan(
             ranks=self.allocation.ranks,
             settings=self.settings,
@@ -147,10 +132,15 @@ class PreparedRun:
             data=self.data,
             caches=self.caches,
             dataset_bytes=self.dataset.bytes,
-            client_memory=sum(node.memory_bytes for node in self.journal.record.nodes),
+            client_memory=client_memory,
             device=self.device,
             count_epochs=bool(self.counters),
             writes=self.writes,
+            just_written=bool(staging and staging.files > staging.kept_files),
+            history_file=self.history.file_for_ranks(),
+            recent_since=self.history.all.start_of_latest(client_memory + server_memory),
+            by_history=not self.seed_given,
+            reads_file=work / f"reads-{number}",
             deal_file=work / f"deal-{number}.json",
             result_file=work / f"result-{number}.json",
             stop_file=work / "stop",
@@ -167,7 +157,7 @@ class PreparedRun:
     ) -> str:
         """Returns the ranks' result. `keep` is given their last one even if they then fail."""
         plan_file = plan.result_file.with_suffix(".plan")
-        places = [place.url for place in (self.data, self.writes) if place and not place.scheme]
+        places = [place.url for place in (self.data, plan.writes) if place and not place.scheme]
         traced = [self.rank_environment[name] for name in darshan.PATHS if self.rank_environment]
         with capped(self.nodes, self.site, self.settings, self.data.url) as caps:
             launch = Launch(
@@ -201,4 +191,5 @@ class PreparedRun:
                 result = ranks.result or (plan.result_file.read_text() if plan.result_file.exists() else "")
                 if result:
                     keep(result)
+                self.history.add(plan.reads_file, plan.history_file)
             return result

@@ -31,7 +31,8 @@ class RunRequest:
     storage_name: str | None  # None for data that is read in place
     data: Place
     device: DeviceChoice
-    experiments: bool
+    experiments_s: float  # 0 for none
+    seed_given: bool
     # These two defaults depend on the data, which has not been seen yet.
     default_read_size: bool
     default_shuffle_buffer: bool
@@ -85,7 +86,8 @@ def check_request(options: Options) -> RunRequest:
         storage_name=options.storage,
         data=data,
         device=_device(options, site, granted),
-        experiments=options.experiments,
+        experiments_s=options.experiment_time if options.experiments else 0,
+        seed_given=options.seed is not None,
         default_read_size=options.read_size is None,
         default_shuffle_buffer=options.shuffle_buffer is None,
     )

@@ -1,6 +1,6 @@
 """A measurement's steps, in order."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,9 @@ from stoker.data import listing, staging
 from stoker.data.dealing import Deal, Dealer
 from stoker.data.source import Place
 from stoker.job import setup
+from stoker.job.follow_up import run_experiments
 from stoker.job.journal import Journal, open_journal
+from stoker.job.kept_history import history_of
 from stoker.job.prepared_run import PreparedRun
 from stoker.job.request import RunRequest
 from stoker.measurement import MIN_STEPS, Measurement
@@ -40,13 +42,18 @@ def run(request: RunRequest, folder: Path, dry_run: bool = False) -> None:
         with journal.stage("measuring"):
             measured = ready.measure_under_darshan()
         signals.raise_if_cancelled()
-        if request.experiments and _starved(journal.record.quiet or measured, ready.settings):
-            with journal.stage("follow-up experiments"):
-                journal.update(experiments=ready.after_reading().experiments(measured))
+        measured = journal.record.quiet or measured
+        if request.experiments_s and _starved(measured, ready.settings):
+            run_experiments(ready.after_reading(), measured, request.experiments_s)
 
 
 @contextmanager
-def prepared(request: RunRequest, journal: Journal, dry_run: bool = False) -> Iterator[PreparedRun]:
+def prepared(
+    request: RunRequest,
+    journal: Journal,
+    dry_run: bool = False,
+    check_sample_bytes: Callable[[float], None] | None = None,
+) -> Iterator[PreparedRun]:
     """Lists and deals the data, brings up the storage, and stages the data onto it unless it is there."""
     storage, settings, timeout_s = request.storage, request.settings, request.settings.read_timeout_s
     with setup.on_nodes(journal, request.site, request.allocation, dry_run) as (nodes, stack):
@@ -58,6 +65,8 @@ def prepared(request: RunRequest, journal: Journal, dry_run: bool = False) -> It
         )
         with journal.stage("listing the dataset"):
             dataset, deal, sample_bytes = _list_and_deal(request, journal, dealer)
+        if check_sample_bytes and sample_bytes:
+            check_sample_bytes(sample_bytes)
         deal_file = journal.work / "deal.json" if dry_run else deal.save(journal.work / "deal.json")
         source = staging.StagingSource(
             origin=origin, deal_file=deal_file, bytes=dataset.bytes, timeout_s=timeout_s
@@ -93,6 +102,8 @@ def prepared(request: RunRequest, journal: Journal, dry_run: bool = False) -> It
             deal=deal,
             sample_bytes=sample_bytes,
             caches=caches,
+            history=stack.enter_context(history_of(journal, data, not dry_run and nodes.tag not in data.url)),
+            seed_given=request.seed_given,
             writes=_place_for_writes(nodes, stack, storage, root, settings),
             device=request.device,
             counters=EpochCounters(read_counters) if read_counters() else None,

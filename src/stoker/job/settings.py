@@ -69,7 +69,7 @@ def settings_for(options: Options, site: Site, workload: Workload, default_read_
         prefetch=options.prefetch or workload.prefetch,
         direct=options.direct,
         cache=options.cache,
-        seed=options.seed,
+        seed=options.seed or 0,
         read_timeout_s=options.read_timeout,
         ingest_bytes_per_s=options.ingest,
         checkpoint_bytes=options.checkpoint_size,

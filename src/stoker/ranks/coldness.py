@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from stoker.cluster import host
 from stoker.data import cache, watchdog
-from stoker.data.source import Extent, Place
+from stoker.data.source import Extent, Place, Source, connect
 from stoker.data.sources import posix
 from stoker.measurement import CacheState
 from stoker.ranks import counters
@@ -21,7 +21,10 @@ EVICT_AT_ONCE = 200
 
 
 class Coldness:
-    def __init__(self, world: World, plan: RankPlan, data: Place, extents: Sequence[Extent]) -> None:
+    def __init__(
+        self, world: World, plan: RankPlan, data: Place, extents: Sequence[Extent], small_files: bool = False
+    ) -> None:
+        """With `small_files`, the ranks must read through `source`."""
         self._world, self._plan, self._data = world, plan, data
         self._extents = [] if data.scheme else extents
         self._file_system = None if data.scheme else host.mount_of(data.url).type
@@ -29,9 +32,31 @@ class Coldness:
         self.node_counters = counters.NodeCounters(self._server_disk or counters.disk_of(data.url))
         self._resident: float | None = None
         self._device_bytes = 0
+        self._counted: list[float] = []
         self._evicted = False
         # A fresh mount has nothing to evict, and to open a file can be to fetch it into the node's cache.
         self._fresh = plan.caches.on_nodes and not plan.caches.preloaded
+        caches = plan.caches
+        own_cache = self._file_system in cache.OWN_CLIENT_CACHE and not plan.settings.direct
+        self.can_empty_all = self._file_system in cache.ON_DEVICE or bool(
+            (caches.server_folder or caches.server_command) and not own_cache and not caches.on_nodes
+        )
+        # To open each file just to evict it would fill the servers' caches of metadata, and hide slow opens.
+        self._evicts_on_open = small_files and plan.settings.cache == "cold" and not self.can_empty_all
+        drops_metadata = caches.node_commands and not caches.keeps_locks and self.can_empty_all
+        self.warm_metadata = small_files and not data.scheme and not drops_metadata
+
+    def source(self, direct: bool) -> Source:
+        data = self._data
+        evicts = self._evicts_on_open and not data.scheme
+        return connect(
+            data.with_changes(options={**data.options, "evicts": "on open"}) if evicts else data, direct
+        )
+
+    def _sample(self) -> Sequence[Extent]:
+        """Returns the extents that show whether the clients' page cache holds the data."""
+        safe = self._file_system in cache.SAFE_TO_LOOK_AT
+        return self._extents[:: max(1, len(self._extents) // 16)] if safe else []
 
     def _watched(self, look: Callable[[A], R], at: A) -> R:
         """Calls `look` with a time limit, since the storage can hang between epochs too."""
@@ -47,8 +72,9 @@ class Coldness:
             ):
                 posix.flush(folder)
         world.barrier()
-        for start in range(0, 0 if self._fresh else len(self._extents), EVICT_AT_ONCE):
-            some = self._extents[start : start + EVICT_AT_ONCE]
+        extents = [] if self._fresh else self._sample() if self._evicts_on_open else self._extents
+        for start in range(0, len(extents), EVICT_AT_ONCE):
+            some = extents[start : start + EVICT_AT_ONCE]
             self._watched(cache.evict, {f"{self._data.url}/{extent.name}" for extent in some})
             world.tick()
         world.barrier()
@@ -62,8 +88,7 @@ class Coldness:
 
     def start(self) -> None:
         self._world.barrier()
-        if self._file_system in cache.SAFE_TO_LOOK_AT:
-            sample = self._extents[:: max(1, len(self._extents) // 16)]
+        if sample := self._sample():
             self._resident = self._watched(
                 cache.resident_share, [each._replace(name=f"{self._data.url}/{each.name}") for each in sample]
             )
@@ -71,12 +96,20 @@ class Coldness:
         if self._world.local_rank == 0:
             self.node_counters.start()
 
-    def judge(self, read_bytes: int, first_epoch: bool) -> tuple[CacheState, str]:
-        """Judges whether all ranks' reads since `start` came from a cache."""
+    def stop(self, read_bytes: int) -> None:
         disk_bytes = self.node_counters.stop() if self._world.local_rank == 0 else 0
-        mine = [read_bytes, counters.device_bytes() - self._device_bytes, disk_bytes, not self._server_disk]
-        read, fetched, disks, blind, resident, sampled = self._world.total(
-            [*mine, self._resident or 0, self._resident is not None]
+        self._counted = [read_bytes, counters.device_bytes() - self._device_bytes, disk_bytes]
+
+    def judge(self, first_epoch: bool, reread_bytes: int = 0) -> tuple[CacheState, str]:
+        """Judges whether all ranks' reads between `start` and `stop` came from a cache."""
+        read, fetched, disks, reread, blind, resident, sampled = self._world.total(
+            [
+                *self._counted,
+                reread_bytes,
+                not self._server_disk,
+                self._resident or 0,
+                self._resident is not None,
+            ]
         )
         evidence = cache.Evidence(
             file_system=self._file_system,
@@ -84,6 +117,8 @@ class Coldness:
             device_bytes=int(fetched),
             server_disk_bytes=None if blind else int(disks),
             resident_share=resident / sampled if sampled else None,
+            reread_bytes=int(reread),
+            just_written=self._plan.just_written,
             evicted=self._evicted,
             direct=self._plan.settings.direct,
             first_epoch=first_epoch,

@@ -73,7 +73,8 @@ def main(plan_json: str) -> None:
         coldness.start()
         batches, read_before = loader.batches([settings.seed, epoch, world.rank]), loader.bytes
         tally = run_epoch(world, step, batches, settings.batch_size, is_time)
-        judged.append(coldness.judge(loader.bytes - read_before, epoch == 0))
+        coldness.stop(loader.bytes - read_before)
+        judged.append(coldness.judge(epoch == 0))
         batches.close()
         if not tally.all_samples:
             raise StokerError("the dataset holds no samples: every shard is empty")

@@ -11,10 +11,11 @@ from mpi4py import MPI
 from stoker.cluster import caps
 from stoker.data.loaders import loader_named
 from stoker.data.loaders.base import image_decoder
-from stoker.data.source import connect
+from stoker.data.read_history import ReadHistory
 from stoker.log import Every
 from stoker.measurement import Bucket, Epoch, Measurement, Rank, Reads, Slice
 from stoker.ranks.coldness import Coldness
+from stoker.ranks.history import deliver_reads, reads_of, reread_bytes
 from stoker.ranks.loop import InputWaits, Tally, run_epoch
 from stoker.ranks.plan import RankPlan
 from stoker.ranks.share import my_share
@@ -31,8 +32,9 @@ class _Measuring:
         share = my_share(world, plan)
         self.step = start_step(world, plan, share)
         decodes_in_loader = self.settings.decode and not self.step.decodes
+        self.coldness = Coldness(world, plan, plan.data, share.extents, share.small_files)
         self.loader = loader_named(self.settings.loader)(
-            connect(plan.data, self.settings.direct),
+            self.coldness.source(self.settings.direct),
             share.extents,
             share.format,
             self.settings,
@@ -40,7 +42,7 @@ class _Measuring:
             decode=image_decoder(share.format, self.settings.image_size) if decodes_in_loader else None,
         )
         self.loader.prepare(world.tick)
-        self.coldness = Coldness(world, plan, plan.data, share.extents)
+        self.history = ReadHistory.load(plan.history_file)
         self.writes = Writes(world, plan)
         self.timeline = TimelineRecorder()
         self.epochs: list[Epoch] = []
@@ -53,6 +55,7 @@ class _Measuring:
 
     def epoch(self) -> None:
         world, settings, first = self.world, self.settings, not self.epochs
+        seed = self._choose_order()
         # Pages that were cached before a memory cap are not charged to it.
         if settings.cache == "cold" or (first and settings.memory_cap_bytes):
             self.coldness.evict()
@@ -60,13 +63,15 @@ class _Measuring:
         if self.plan.count_epochs:
             world.ask_driver("start counting")
         cpu_before_s = time.process_time()
-        batches = self.loader.batches([settings.seed, len(self.epochs), world.rank])
+        batches = self.loader.batches(seed)
         with self.writes.ingesting():
             tally = run_epoch(world, self.step, batches, settings.batch_size, self._after_step, self._waits)
             read_bytes, self.read_bytes = self.loader.bytes - self.read_bytes, self.loader.bytes
             self.cpu_s += time.process_time() - cpu_before_s
-            cache, evidence = self.coldness.judge(read_bytes, first)
+            self.coldness.stop(read_bytes)
         batches.close()
+        reread = reread_bytes(self.plan, self.history, self.loader) if first else 0
+        cache, evidence = self.coldness.judge(first, reread)
         if self.plan.count_epochs:
             world.ask_driver("stop counting")
         tally.seconds = world.comm.allreduce(tally.seconds, MPI.MAX)
@@ -91,12 +96,25 @@ class _Measuring:
             steady_samples=tally.steady_steps * settings.batch_size * world.size,
             tail_s=max(0, tally.seconds - times["first_step_s"] - times["steady_s"]),
             loss=loss if math.isfinite(loss) else None,
+            warm_metadata=self.coldness.warm_metadata,
         )
         self.epochs.append(epoch)
         world.say(
             f"epoch {len(self.epochs)}: {epoch.samples:,} samples in {format_seconds(epoch.seconds)}, "
             f"{format_rate(epoch.bytes / epoch.seconds)}, cache {cache}"
         )
+
+    def _choose_order(self) -> list[int]:
+        """Returns the next epoch's seed. The first epoch may start with what was read longest ago or, if warm, last."""
+        seed = [self.settings.seed, len(self.epochs), self.world.rank]
+        self.loader.priority = None
+        if self.epochs or not self.plan.by_history:
+            return seed
+        if self.history:
+            last_read = self.history.last_read(self.loader.extents)
+            self.loader.priority = last_read if self.settings.cache == "cold" else -last_read
+        # A job that crashed has left no history, and this one must not follow in its steps.
+        return [*seed, int(self.plan.launched_at * 1e6)]
 
     def _waits(self) -> InputWaits:
         return InputWaits(self.loader.wait_s, self.step.copy_wait_s)
@@ -132,12 +150,14 @@ class _Measuring:
             ]
 
         sizes, opens = buckets("sizes", 1), buckets("open_latency", 1e-9)
-        retries, index_bytes = self.world.total(
-            [self.loader.source.retries + self.writes.retries, self.loader.index_bytes]
+        samples = sum(meter.samples for meter in self.loader.meters)
+        all_samples, retries, index_bytes = self.world.total(
+            [samples, self.loader.source.retries + self.writes.retries, self.loader.index_bytes]
         )
         return Reads(
             opens=sum(bucket.count for bucket in opens),
             reads=sum(bucket.count for bucket in sizes),
+            samples=int(all_samples),
             retries=int(retries),
             index_bytes=int(index_bytes),
             sizes=sizes,
@@ -204,4 +224,5 @@ def main(plan_json: str) -> None:
             measuring.save()  # so that a crash loses little
     measuring.writes.read_back()
     measuring.save()
+    deliver_reads(world, plan, reads_of(measuring.loader))
     measuring.step.close()

@@ -26,7 +26,11 @@ class RankPlan(Frozen):
     device: DeviceChoice = "auto"
     count_epochs: bool = False  # whether the driver reads the storage's counters around each epoch
     writes: Place | None = None  # for ingest and checkpoints
-    sample_bytes: float = 0  # as measured; for the follow-up experiments
+    just_written: bool = False  # this job staged the data
+    history_file: Path | None = None  # what has been read before, if anything has
+    recent_since: float = 0  # what was read from this time on fits in the caches
+    by_history: bool = False  # the history, and not the seed alone, orders the first epoch
+    reads_file: Path  # for what these ranks read
     deal_file: Path
     result_file: Path
     stop_file: Path

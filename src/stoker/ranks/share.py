@@ -8,6 +8,7 @@ from stoker.data.dealing import Deal
 from stoker.data.formats import format_named
 from stoker.data.formats.base import FileFormat
 from stoker.data.source import Extent
+from stoker.measurement import SMALL_FILE_BYTES
 from stoker.ranks.plan import RankPlan
 from stoker.ranks.world import World
 
@@ -17,6 +18,12 @@ class Share:
     catalog: Catalog
     format: FileFormat
     extents: Sequence[Extent]
+
+    @property
+    def small_files(self) -> bool:
+        """Tells whether each sample is a file so small that opening it is much of the work."""
+        catalog = self.catalog
+        return not self.format.holds_many_samples and catalog.bytes < SMALL_FILE_BYTES * catalog.files
 
     def classes(self, world: World) -> list[str]:
         """Returns the class folders of the whole dataset. Every rank must call it."""

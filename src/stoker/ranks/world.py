@@ -47,6 +47,9 @@ class World:
                 time.sleep(min(waited_s / 16, 0.002))
         return numbers
 
+    def all(self, condition: object) -> bool:
+        return not self.total([not condition])[0]
+
     def barrier(self) -> None:
         self.total([0])
         self.comm.Barrier()  # all are awake by now, and this lets them leave together

@@ -93,7 +93,7 @@ class Writes:
         """Reads the last checkpoint back, cold."""
         if not (self.checkpoints and self._plan.writes):
             return
-        alone = self._plan.with_changes(dataset_bytes=self.checkpoints[-1].bytes)
+        alone = self._plan.with_changes(dataset_bytes=self.checkpoints[-1].bytes, just_written=True)
         coldness = Coldness(self._world, alone, self._plan.writes, [self._checkpoint.whole])
         coldness.evict()
         coldness.start()
@@ -103,5 +103,6 @@ class Writes:
                 self._world.tick()
         self._world.total([0])
         read_s = time.perf_counter() - start
-        cache, _ = coldness.judge(meter.bytes, first_epoch=False)
+        coldness.stop(meter.bytes)
+        cache, _ = coldness.judge(first_epoch=False)
         self.checkpoints[-1] = self.checkpoints[-1].with_changes(read_s=read_s, read_cache=cache)

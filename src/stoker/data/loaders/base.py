@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.data import images
 from stoker.data.formats.base import CannotSplit, FileFormat
@@ -21,7 +22,7 @@ Decode = Callable[[Sample], Sample]
 
 
 class Loader:
-    """Reads through `meters`, one for each thread. A subclass defines `batches`.
+    """Reads through `meters`, one for each thread. A subclass defines `batches`, with `order` and `note_read`.
 
     Without `keep`, samples are read and verified but their content is dropped. `decode` runs in the reading threads.
     With `at_random`, the kernel is told not to read ahead.
@@ -37,15 +38,32 @@ class Loader:
         decode: Decode | None = None,
         at_random: bool = False,
     ) -> None:
-        self.source, self.extents, self.format, self.settings = source, extents, file_format, settings
+        self.source, self.format, self.settings = source, file_format, settings
+        self._take(extents)
         self.keep, self.decode, self.at_random = keep or decode is not None, decode, at_random
         self.meters = [Meter(source, settings.read_bytes) for _ in range(settings.read_threads)]
         self.wait_s = 0.0  # that the consumer spent waiting for the threads
         self.index_bytes = 0
+        self.priority: NDArray[np.float64] | None = None  # of each extent; the lowest are read first
+
+    def _take(self, extents: Sequence[Extent]) -> None:
+        self.extents = extents
+        self.bytes_read_of, self.time_read_of = array("q", [0]) * len(extents), array("d", [0]) * len(extents)
 
     def batches(self, seed: Sequence[int]) -> Batches:
         """Yields one epoch: every sample once. Reading starts at the first batch, and stops when this is closed."""
         raise NotImplementedError
+
+    def order(self, seed: Sequence[int]) -> NDArray[np.int64]:
+        """Returns the numbers of the extents in the order for an epoch, which is random within each priority."""
+        numbers = np.random.default_rng(seed).permutation(len(self.extents))
+        return numbers if self.priority is None else numbers[self.priority[numbers].argsort(kind="stable")]
+
+    def note_read(self, number: int, size_bytes: int) -> None:
+        """Notes for the read history that this much has just been read from the start of an extent."""
+        if size_bytes > self.bytes_read_of[number]:
+            self.bytes_read_of[number] = size_bytes
+        self.time_read_of[number] = time.time()
 
     @property
     def bytes(self) -> int:
@@ -60,7 +78,8 @@ class Loader:
                     rows += found
                     self.index_bytes += read_bytes
                     tick()
-            self.extents, self.at_random = _SampleExtents(self.extents, rows), True
+            self._take(_SampleExtents(self.extents, rows))
+            self.at_random = True
 
     def _find_samples(self, number: int) -> tuple["array[int]", int]:
         extent, meter = self.extents[number], Meter(self.source, 4096)

@@ -9,8 +9,6 @@ import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-import numpy as np
-
 from stoker.data.loaders.base import Batches, Loader, Sample, naming_the_file
 from stoker.data.meter import Meter, Stopped
 from stoker.data.source import File
@@ -26,7 +24,7 @@ class TensorFlowLoader(Loader):
         settings = self.settings
         self._open_files: dict[str, File] = {}
         self._handover = max(1, settings.batch_size // settings.read_threads)
-        work = iter(np.random.default_rng(seed).permutation(len(self.extents)).data)  # next() on it is atomic
+        work = iter(self.order(seed).data)  # next() on it is atomic
         ready = Handovers(max(1, settings.prefetch * settings.batch_size // self._handover))
         threads = [
             threading.Thread(target=self._work, args=[m, work, ready], daemon=True) for m in self.meters
@@ -76,6 +74,7 @@ class TensorFlowLoader(Loader):
         try:
             with naming_the_file(meter), contextlib.closing(self._samples(meter, work)) as samples:
                 for some in _batched(map(self.decode, samples) if self.decode else samples, self._handover):
+                    meter.samples += len(some)
                     ready.put(some)
                     if meter.stopped:
                         break
@@ -86,12 +85,12 @@ class TensorFlowLoader(Loader):
 
     def _samples(self, meter: Meter, work: Iterator[int]) -> Generator[Sample, None, None]:
         extents, read, keep, at_random = self.extents, self.format.samples, self.keep, self.at_random
-        share_files = at_random and len(extents) > 1 and extents[0].name == extents[1].name  # many in a file
+        share_files = at_random and self.format.holds_many_samples
         for number in work:
             if meter.stopped:
                 return
             extent = extents[number]
-            name = extent.name
+            name, bytes_before = extent.name, meter.bytes
             file, shared = (
                 self._shared_file(meter, name) if share_files else (meter.open(name, at_random), False)
             )
@@ -101,6 +100,7 @@ class TensorFlowLoader(Loader):
             except Stopped:  # the samples that this thread holds still count
                 return
             finally:
+                self.note_read(number, meter.bytes - bytes_before)
                 if not shared:
                     meter.close(file)
 

@@ -48,10 +48,11 @@ class PosixSource:
     retries = 0
     reads_ahead = 0
 
-    def __init__(self, root: str, direct: bool, writer: str = "") -> None:
+    def __init__(self, root: str, direct: bool, writer: str = "", evicts: bool = False) -> None:
         self._root = root.rstrip("/") + "/"
         self._direct = direct
         self._writer = writer  # keeps apart the unfinished files of two jobs in one folder
+        self._evicts = evicts  # drops each file from the page cache as it is opened
 
     def top(self) -> Subfolder:
         if not os.path.isdir(self._root):
@@ -102,6 +103,8 @@ class PosixSource:
                     raise
                 raise SetupError(f"{self._root} does not support O_DIRECT: leave out --direct") from None
         descriptor = os.open(self._root + name, os.O_RDONLY)
+        if self._evicts:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         if random:
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         return PosixFile(descriptor)
@@ -136,7 +139,7 @@ def _enter(parent: Subfolder, entry: os.DirEntry[str]) -> Subfolder | None:
 
 
 def connect(place: Place, direct: bool) -> PosixSource:
-    return PosixSource(place.url, direct, place.options.get("writer", ""))
+    return PosixSource(place.url, direct, place.options.get("writer", ""), "evicts" in place.options)
 
 
 def flush(folder: str) -> None:

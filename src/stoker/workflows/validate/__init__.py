@@ -12,15 +12,16 @@ from stoker.log import say
 from stoker.record import Validation, Verdict
 from stoker.units import format_rate, format_seconds, format_size
 from stoker.workflows.reporting import reported
-from stoker.workflows.validate.outcome import conclude, flaw
+from stoker.workflows.validate.outcome import Judge
+from stoker.workflows.validate.samples import GLIMPSED_RATIO, require_fitting_samples
 from stoker.workflows.validate.search import MAX_SIZES, Search
-from stoker.workflows.validate.trials import SPARE, Trials
+from stoker.workflows.validate.trials import Trials
 from stoker.workflows.validate_options import ValidateOptions
 from stoker_analysis.capacity.model import Demand, predict, stated_ceilings
-from stoker_analysis.words import count
+from stoker_analysis.words import count, percent_against
 
 OVERHEAD_S = 15  # of a trial: starting the ranks and emptying the caches
-EXPERIMENTS_S = 60
+SPARE = 1.25  # data beyond what fed GPUs would read, since shards are uneven
 
 
 def _plan(request: RunRequest, options: ValidateOptions) -> Search:
@@ -40,7 +41,7 @@ def _plan(request: RunRequest, options: ValidateOptions) -> Search:
     usual = request.site.gpus.per_node * len(request.allocation.hosts)
     first = options.gpus or (max(1, predict(demand, stated, 1).max_gpus) if stated else usual)
     trials, rate = MAX_SIZES + options.repeats - 1, first * demand.gpu_samples_per_s * demand.sample_bytes
-    total_s = trials * (options.duration + OVERHEAD_S) + EXPERIMENTS_S
+    total_s = trials * (options.duration + OVERHEAD_S) + request.experiments_s
     trial_bytes = SPARE * rate * options.duration
     say(
         f"feeding {count(first, 'GPU')} takes {format_rate(rate)}. Time: about {format_seconds(total_s)} after "
@@ -60,9 +61,15 @@ def _bounded(search: Search, trials: Trials, options: ValidateOptions) -> tuple[
 
 
 def _search(prepared_run: PreparedRun, search: Search, options: ValidateOptions) -> Validation:
-    journal, trials, waived = prepared_run.journal, Trials(prepared_run), options.allow_unknown_cache
+    journal, trials = prepared_run.journal, Trials(prepared_run)
     search, out_of = _bounded(search, trials, options)
     verdict, problem = Verdict(limit="unknown"), None
+
+    def judge() -> Judge:
+        return Judge(
+            journal.record, search, options.gpus, options.allow_unknown_cache, trials.sample_bytes, out_of
+        )
+
     while not problem and (gpus := search.next_size()):
         with journal.stage("trials"):
             trial = trials.run(gpus, may_shrink=gpus > max(1, search.held))
@@ -70,20 +77,26 @@ def _search(prepared_run: PreparedRun, search: Search, options: ValidateOptions)
             journal.note(f"the dataset is too small for a trial of {count(gpus, 'GPU')}")
             search, out_of = _bounded(search, trials, options)
             continue
-        say(f"{count(gpus, 'GPU')}: {trial.gpu_busy or 0:.1%} busy, {'fed' if trial.fed else 'not fed'}")
+        busy = percent_against(trial.gpu_busy or 0, prepared_run.settings.busy_threshold)
+        say(f"{count(gpus, 'GPU')}: {busy} busy, {'fed' if trial.fed else 'not fed'}")
         search, out_of = _bounded(replace(search, trials=[*search.trials, trial]), trials, options)
-        problem = flaw(trial, prepared_run.settings, waived)
-        so_far = conclude(journal.record, search, options.gpus, waived, verdict, out_of)
-        unfinished = so_far.with_changes(passed=False, max_gpus=0, lower_bound=True, answer="Unfinished.")
-        journal.update(validation=unfinished, ranks=gpus)
-    if not problem:
-        starved = [t.gpus for t in search.trials if not t.fed]
-        verdict = trials.explain(
-            min(starved, default=search.held or search.trials[0].gpus), options.experiments and bool(starved)
+        problem = judge().flaw(trial)
+        unfinished = (
+            judge()
+            .conclude(verdict)
+            .with_changes(
+                passed=False, outcome="inconclusive", max_gpus=0, lower_bound=True, answer="Unfinished."
+            )
         )
+        journal.update(validation=unfinished, ranks=gpus)
+    if starved := judge().starved:
+        verdict = trials.explain(starved.gpus, options.experiment_time if options.experiments else 0)
+    elif not problem:
+        verdict = trials.explain(search.held or search.trials[0].gpus, 0)
+    if not problem:
         edge = search.held or min(trials.measured)
         journal.update(measurement=trials.measured[edge], ranks=edge)
-    return conclude(journal.record, search, options.gpus, waived, verdict, out_of)
+    return judge().conclude(verdict)
 
 
 def validate(options: ValidateOptions, out: Path | None, dry_run: bool) -> bool:
@@ -93,12 +106,16 @@ def validate(options: ValidateOptions, out: Path | None, dry_run: bool) -> bool:
         request = replace(request, storage=request.storage.with_changes(staging="copy"))
     search = _plan(request, options)
     folder = run_folder(request.site, out, f"validate-{request.label}")
+
+    def check_samples(sample_bytes: float) -> None:
+        require_fitting_samples(sample_bytes, GLIMPSED_RATIO, request.workload, request.settings)
+
     with (
         reported(folder),
         open_journal(
             folder, request.site, request.allocation, dry_run, kind="validation", settings=request.settings
         ) as journal,
-        sequence.prepared(request, journal, dry_run) as prepared_run,
+        sequence.prepared(request, journal, dry_run, check_samples) as prepared_run,
     ):
         if dry_run:
             replace(prepared_run, allocation=prepared_run.allocation.with_ranks(search.first)).measure()

@@ -1,118 +1,129 @@
-"""What the trials prove, and which of MLPerf Storage's rules they met."""
+"""What the trials prove: that the storage passed, that it failed, or neither."""
 
-from stoker.data.cache import MEMORY_MULTIPLE
+from dataclasses import dataclass
+
 from stoker.measurement import MIN_STEPS
-from stoker.record import Record, Rule, Settings, Trial, Validation, Verdict
-from stoker.units import format_seconds, format_size
+from stoker.record import STORAGE_LIMITS, Limit, Outcome, Record, Settings, Trial, Validation, Verdict
+from stoker.units import format_rate, format_seconds, format_size
+from stoker.workflows.validate.mlperf_rules import rules_met
 from stoker.workflows.validate.search import MAX_SPREAD, Search
 from stoker_analysis.words import CAUSES, count, sentence
 
-CLIENT_SIDE = ("client", "decode", "network")
-MLPERF_STEPS, MLPERF_RUNS = 500, 5
+# For each limit that is not the storage's, what would let a validation go on.
+_TO_SETTLE: dict[Limit, str] = {
+    "client": "Add a node, or give the ranks more cores, and run it again",
+    "decode": "Add a node, or leave out --decode, and run it again",
+    "network": "Add nodes, so that their links carry more, and run it again",
+    "straggler": "Leave that node out (sbatch --exclude), and run it again",
+}
 
 
-def flaw(trial: Trial, settings: Settings, waived: bool) -> str | None:
-    """Returns why a trial proves nothing either way, if it does not. One with few steps because it starved is sound."""
-    if trial.cache == "warm":
-        return f"the cache was warm ({trial.cache_evidence}). Use data on the storage itself, and more of it"
-    if trial.cache == "unknown" and not waived:
-        return f"the cache state is unknown: {trial.cache_evidence}. --allow-unknown-cache waives the proof"
-    needed_s = MIN_STEPS * (settings.step_s or 0) / settings.busy_threshold
-    if trial.steps < MIN_STEPS and (trial.seconds < needed_s or trial.seconds < (settings.duration_s or 0)):
-        remedy = (
-            "Use more data, in more files, or a smaller --batch-size"
-            if trial.seconds < (settings.duration_s or 0)
-            else f"Give a --duration of {format_seconds(2 * needed_s)} or more"
-        )
-        return (
-            f"a trial of {count(trial.gpus, 'GPU')} was too short, at {count(trial.steps, 'step')}. {remedy}"
-        )
-    return None
+@dataclass(frozen=True)
+class Judge:
+    record: Record
+    search: Search
+    asked: int | None
+    allow_unknown_cache: bool
+    sample_bytes: float
+    out_of: str  # what would let the search go further, had all been fed
 
+    @property
+    def _settings(self) -> Settings:
+        assert self.record.settings
+        return self.record.settings
 
-def _rules(record: Record, search: Search) -> list[Rule]:
-    assert record.settings and record.dataset
-    trials, settings = search.at(search.held or search.trials[-1].gpus), record.settings
-    memory_bytes = sum(node.memory_bytes for node in record.nodes)
-    steps, spread = min(trial.steps for trial in trials), search.spread(trials[0].gpus)
-    rules = [
-        (
-            f"GPUs are busy {settings.busy_threshold:.0%} of the time or more",
-            all(trial.fed for trial in trials),
-            f"{min(trial.gpu_busy or 0 for trial in trials):.1%} in the worst run",
-        ),
-        (
-            "MLPerf Storage's step time and batch size",
-            settings.step_source == "MLPerf Storage 2.0",
-            f"step time from {settings.step_source}",
-        ),
-        (
-            f"The data is {MEMORY_MULTIPLE} times the clients' memory or more",
-            record.dataset.bytes >= MEMORY_MULTIPLE * memory_bytes,
-            f"{format_size(record.dataset.bytes)} against {format_size(memory_bytes)}",
-        ),
-        (f"{MLPERF_STEPS} steps or more", steps >= MLPERF_STEPS, f"{steps:,} in the shortest run"),
-        (
-            "Whole epochs",
-            all(trial.seconds < (settings.duration_s or 0) for trial in trials)
-            and record.measurement.bytes_read >= record.dataset.bytes,
-            f"timed trials of {format_seconds(settings.duration_s or 0)} at most",
-        ),
-        (
-            f"{MLPERF_RUNS} runs within {MAX_SPREAD:.0%}",
-            len(trials) >= MLPERF_RUNS and spread <= MAX_SPREAD,
-            f"{count(len(trials), 'run')} within {spread:.1%}",
-        ),
-    ]
-    return [Rule(text=text, met=met, found=found) for text, met, found in rules]
+    def flaw(self, trial: Trial) -> str | None:
+        """Returns why a trial proves nothing either way, if it does not.
 
-
-def _found(search: Search, verdict: Verdict, out_of: str) -> tuple[str, bool]:
-    """Returns the finding in words, and whether the storage may feed more."""
-    held, failed = search.held, search.failed
-    if not failed:
-        return f"the storage feeds at least {count(held, 'GPU')}; {out_of}", True
-    if verdict.limit in CLIENT_SIDE:
-        ran_out = f"at {failed:,} the limit is {CAUSES[verdict.limit]}, not the storage"
-        return f"the storage feeds at least {count(held, 'GPU')}; add clients ({ran_out})", True
-    if all(trial.fed for trial in search.at(failed)):
-        beyond = f"at {failed:,} the repeats differ by {search.spread(failed):.0%}, which is too noisy"
-    elif verdict.limit == "unknown":
-        beyond = f"at {failed:,} they starve, for an unknown cause"
-    else:
-        beyond = f"at {failed:,} the limit is {CAUSES[verdict.limit]}"
-    return f"the storage feeds {count(held, 'GPU')}; {beyond}", False
-
-
-def conclude(
-    record: Record, search: Search, asked: int | None, waived: bool, verdict: Verdict, out_of: str
-) -> Validation:
-    """Returns what the trials prove. `out_of` says what would let the search go further, had all been fed."""
-    assert record.settings
-    waived = waived and any(trial.cache == "unknown" for trial in search.trials)
-    if problem := flaw(search.trials[-1], record.settings, waived):
-        held, lower_bound, objections = 0, True, [sentence(problem)]
-        found = "nothing is proved, because " + problem.partition(". ")[0]
-    else:
-        held = search.held
-        found, lower_bound = _found(search, verdict, out_of)
-        objections = (
-            [] if held >= (asked or 1) else [f"{count(asked or 1, 'GPU')} could not be shown to be fed."]
-        )
-        if objections and search.failed and search.spread(search.failed) > MAX_SPREAD:
-            objections.append(
-                f"Repeats differ by over {MAX_SPREAD:.0%}: use a longer --duration, or a quieter time."
+        One that starved is sound even if it had few steps, or if a cache may have helped it.
+        """
+        settings = self._settings
+        if trial.cache == "warm":
+            return (
+                f"the cache was warm ({trial.cache_evidence}). Use data on the storage itself, and more of it"
             )
-    result = ("Not passed" if objections else "Passed") + (f" for {count(asked, 'GPU')}" if asked else "")
-    return Validation(
-        asked_gpus=asked,
-        max_gpus=held,
-        lower_bound=lower_bound,
-        passed=not objections,
-        answer=f"{result}{', with the proof of a cold cache waived' if waived else ''}: {found}.",
-        objections=objections,
-        cache_waived=waived,
-        verdict=verdict,
-        trials=list(search.trials),
-        rules=_rules(record, search),
-    )
+        needed_s = MIN_STEPS * (settings.step_s or 0) / settings.busy_threshold
+        ran_out = trial.seconds < (settings.duration_s or 0)
+        if trial.steps < MIN_STEPS and (trial.seconds < needed_s or ran_out):
+            remedy = (
+                "Use more data, in more files, or a smaller --batch-size"
+                if ran_out
+                else f"Give a --duration of {format_seconds(2 * needed_s)} or more"
+            )
+            return f"a trial of {count(trial.gpus, 'GPU')} was too short, at {count(trial.steps, 'step')}. {remedy}"
+        if trial.cache == "unknown" and trial.fed and not self.allow_unknown_cache:
+            return (
+                f"the cache state is unknown: {trial.cache_evidence}. --allow-unknown-cache waives the proof"
+            )
+        return None
+
+    @property
+    def starved(self) -> Trial | None:
+        """The smallest sound trial that starved."""
+        sound = (trial for trial in self.search.trials if not trial.fed and not self.flaw(trial))
+        return min(sound, key=lambda trial: trial.gpus, default=None)
+
+    def _beyond(self, verdict: Verdict) -> tuple[str, str | None]:
+        """Says what ended the search, and what would settle it unless that was the storage's own limit."""
+        search, failed = self.search, self.search.failed
+        if not failed:
+            return self.out_of, f"{sentence(self.out_of)[:-1]}, and run it again"
+        if not self.starved or self.starved.gpus > failed:
+            noisy = f"at {failed:,} the repeats differ by {search.spread(failed):.1%}, which is over {MAX_SPREAD:.0%}"
+            return noisy, "Use a longer --duration, or a quieter time"
+        limit = f"at {failed:,} the limit is {verdict.cause or CAUSES[verdict.limit]}"
+        if verdict.limit in STORAGE_LIMITS:
+            return limit, None
+        if verdict.limit in _TO_SETTLE:
+            return f"add clients ({limit}, not the storage)", _TO_SETTLE[verdict.limit]
+        return f"at {failed:,} they starve, for an unknown cause", " ".join(verdict.advice).rstrip(".")
+
+    def _what(self, gpus: int) -> tuple[str, float]:
+        """Returns what is tested, in words, and the rate that it needs."""
+        settings = self._settings
+        needed = gpus * settings.batch_size * self.sample_bytes / (settings.step_s or 1)
+        model = f"{settings.gpu.upper()} " if settings.gpu and settings.step_source != "--step-time" else ""
+        need = f"need{'s' if gpus == 1 else ''} {format_rate(needed)} in samples of {format_size(self.sample_bytes)}"
+        return f"{count(gpus, f'{model}GPU')} {need}", needed
+
+    def conclude(self, verdict: Verdict) -> Validation:
+        search, wanted = self.search, self.asked or 1
+        problem = self.flaw(search.trials[-1])
+        waived = self.allow_unknown_cache and any(
+            trial.cache == "unknown" and trial.fed for trial in search.trials
+        )
+        held = 0 if problem else search.held
+        too_slow = self.starved and self.starved.gpus <= wanted and verdict.limit in STORAGE_LIMITS
+        outcome: Outcome = "passed" if held >= wanted else "failed" if too_slow else "inconclusive"
+        beyond, to_settle = self._beyond(verdict)
+        objections = [sentence(problem)] if problem else []
+        if problem and outcome == "inconclusive":
+            found = "nothing is proved, because " + problem.partition(". ")[0]
+        elif problem:
+            found = f"{beyond}, and how many it does feed is not proved"
+        elif to_settle and not held:
+            found = beyond
+        else:
+            found = f"the storage feeds {'at least ' if to_settle else ''}{count(held, 'GPU')}; {beyond}"
+        if outcome == "failed":
+            objections.insert(0, sentence(f"the storage cannot feed {count(wanted, 'GPU')}: {beyond}"))
+        elif outcome == "inconclusive" and not problem:
+            objections.append(f"{count(wanted, 'GPU')} could not be shown to be fed. {to_settle}.")
+        what, needed = self._what(self.asked or held or 1)
+        result = outcome.capitalize() + (f" for {count(self.asked, 'GPU')}" if self.asked else "")
+        result += ", with the proof of a cold cache waived" if waived else ""
+        return Validation(
+            asked_gpus=self.asked,
+            max_gpus=held,
+            lower_bound=bool(problem or to_settle),
+            passed=outcome == "passed",
+            outcome=outcome,
+            answer=f"{result}: {found}. {what}.",
+            objections=objections,
+            cache_waived=waived,
+            verdict=verdict,
+            trials=list(search.trials),
+            rules=rules_met(self.record, search),
+            sample_bytes=self.sample_bytes,
+            needed_bytes_per_s=needed,
+        )

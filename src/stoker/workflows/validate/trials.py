@@ -4,14 +4,15 @@ import math
 from dataclasses import replace
 
 from stoker.cluster import signals
-from stoker.data.dealing import TooLittleData
-from stoker.data.read_history import ReadHistory
+from stoker.data.dealing import Deal, TooLittleData
+from stoker.job.follow_up import run_experiments
 from stoker.job.prepared_run import PreparedRun
 from stoker.measurement import MIN_STEPS, Measurement
 from stoker.record import Trial, Verdict
+from stoker.workflows.validate.samples import GLIMPSED_RATIO, MEASURED_RATIO, require_fitting_samples
 from stoker_analysis.diagnosis import diagnose
 
-SPARE = 1.25  # data beyond what fed GPUs would read, since shards are uneven
+ENOUGH_SAMPLES = 200  # for their mean size to be the dataset's
 RANK_BYTES = 150_000_000
 RANKS_A_CORE = 16
 RANKS_A_NODE = 256  # Slurm's default MaxTasksPerNode is 512
@@ -21,7 +22,7 @@ class Trials:
     def __init__(self, run: PreparedRun) -> None:
         self._run = run
         dataset = run.dataset
-        self._history = ReadHistory(run.deal.catalog, run.settings.seed)
+        self._deals: dict[int, Deal] = {}
         self.sample_bytes: float = run.sample_bytes or (
             dataset.bytes / dataset.files if run.workload.samples_per_file == 1 else run.workload.sample_bytes
         )
@@ -43,41 +44,38 @@ class Trials:
         return max(1, int(min(samples // (MIN_STEPS * self._run.settings.batch_size), self._most_with_data)))
 
     def _trial_of(self, gpus: int) -> PreparedRun:
-        run, settings = self._run, self._run.settings
-        assert settings.duration_s and settings.step_s
-        steps = settings.duration_s / settings.step_s + settings.prefetch + 2
-        wanted_bytes = SPARE * gpus * steps * settings.batch_size * self.sample_bytes
-        files, read_since = self._history.take(gpus * settings.read_threads, wanted_bytes)
-        if read_since is not None:
-            run.journal.note(
-                "the dataset is smaller than the trials need, so later trials read the oldest files again, "
-                "after emptying the caches"
-            )
-            # Only what was really read in between can have pushed them out of a server's cache.
-            run = replace(run.after_reading(), dataset=run.dataset.with_changes(bytes=read_since))
-        deal = run.dealer.deal(files, gpus)
-        return replace(run, allocation=run.allocation.with_ranks(gpus)).dealt_as(deal)
+        """Deals the whole dataset. By the read history, each rank starts with what no trial has read."""
+        run = self._run
+        if self.measured:
+            run = run.after_reading()
+        if gpus not in self._deals:
+            self._deals[gpus] = run.dealer.deal(run.deal.catalog, gpus)
+        return replace(run, allocation=run.allocation.with_ranks(gpus)).dealt_as(self._deals[gpus])
 
-    def _measure(self, gpus: int) -> Measurement:
-        measured = self._trial_of(gpus).measure()
-        signals.raise_if_cancelled()
-        self._history.done(measured.bytes_read)
-        return measured
+    def _learn_sample_size(self, trial: PreparedRun, measured: Measurement) -> None:
+        settings, found = trial.settings, measured.sample_bytes or self.sample_bytes
+        in_hand_bytes = trial.allocation.ranks * settings.read_threads * settings.read_bytes
+        if trial.deal.samples:
+            self.sample_bytes = trial.dataset.bytes / trial.deal.samples
+        elif measured.epochs[0].complete or measured.bytes_read > 10 * in_hand_bytes:
+            self.sample_bytes = found
+        else:  # what the readers still held makes the size that was found too high
+            self.sample_bytes = min(self.sample_bytes, found)
+        certain = trial.deal.samples or measured.reads.samples >= ENOUGH_SAMPLES
+        ratio = MEASURED_RATIO if certain else GLIMPSED_RATIO
+        require_fitting_samples(self.sample_bytes, ratio, trial.workload, settings)
 
     def run(self, gpus: int, may_shrink: bool) -> Trial | None:
         """Runs a trial. With `may_shrink`, it returns None if the data is too little, and lowers `data_can_feed`."""
-        settings, assumed_bytes = self._run.settings, self.sample_bytes
+        settings = self._run.settings
         try:
-            measured = self._measure(gpus)
+            trial = self._trial_of(gpus)
         except TooLittleData as error:
             self._most_with_data = error.most_ranks
             return None
-        if measured.epochs[0].complete:  # only then is every byte read a part of a counted sample
-            self.sample_bytes = measured.bytes_read / measured.samples
-            if self.sample_bytes > SPARE * assumed_bytes and measured.bytes_read < self._run.dataset.bytes:
-                measured = self._measure(gpus)
-        elif not measured.too_short:
-            self.sample_bytes = min(assumed_bytes, measured.bytes_read / measured.samples)
+        measured = trial.measure()
+        signals.raise_if_cancelled()
+        self._learn_sample_size(trial, measured)
         [epoch] = measured.epochs
         steps = epoch.steady_steps + 1
         uneven = epoch.steps > steps  # a rank ran out of data, and the others went on
@@ -97,9 +95,8 @@ class Trials:
             fed=not measured.too_short and (measured.gpu_busy or 0) >= settings.busy_threshold,
         )
 
-    def explain(self, gpus: int, experiment: bool) -> Verdict:
+    def explain(self, gpus: int, experiments_s: float) -> Verdict:
         journal, measured = self._run.journal, self.measured[gpus]
-        if experiment:
-            with journal.stage("follow-up experiments"):
-                journal.update(experiments=self._trial_of(gpus).experiments(measured))
+        if experiments_s:
+            run_experiments(self._trial_of(gpus), measured, experiments_s)
         return diagnose(journal.record.with_changes(measurement=measured, ranks=gpus))

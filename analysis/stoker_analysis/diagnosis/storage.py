@@ -1,0 +1,148 @@
+"""Finds which of the storage's limits holds the reads back, and any that lies close behind it."""
+
+from stoker.measurement import Experiment
+from stoker.record import Limit, Record
+from stoker.units import format_rate
+from stoker_analysis.diagnosis.case import CLEARLY, SAME, SATURATED, Case, Finding, per_s
+
+RETRIED_SHARE = 0.01
+LIFTED = 1.2  # a gain that repeats, and is this large, is real
+DISPLACED = 0.85  # of the rate, once small reads are added
+SMALL_READ_BYTES = 4096
+LARGEST_REQUEST_BYTES = 1 << 20  # that sequential reads are usually cut into
+
+
+def throttling(case: Case) -> Finding | None:
+    reads = case.run.reads
+    if reads.retries and reads.retries >= RETRIED_SHARE * reads.reads:
+        found = f"{reads.retries:,} requests were refused or dropped and retried, for {reads.reads:,} reads"
+        return Finding("throttling", found)
+    return None
+
+
+def _does_not_explain(case: Case, base: Experiment) -> Finding | None:
+    """Checks the control against the run. Unless they agree, the experiments met another storage than the run did."""
+    rates = f"reading alone gives {per_s(base.samples_per_s)} against the run's {per_s(case.rate)}"
+    if base.samples_per_s < case.rate / 2:
+        return Finding("unknown", f"{rates}: it has become slower since the run")
+    if base.samples_per_s < (1.15 if base.reread else 1.35) * case.rate:
+        return None
+    if case.record.storage.caches_locally and case.run.epochs[0].cache != "warm":
+        return Finding(
+            "unknown", f"the run waited for the store behind the cache, which is now full: {rates}"
+        )
+    if base.reread:
+        return Finding(
+            "unknown",
+            f"the experiments had no unread data, and what they read again came from a cache: {rates}",
+            advice="Leave the experiments some unread data, with a --duration that is shorter than an epoch or a "
+            "larger dataset. Or give the storage a drop_server_caches.",
+        )
+    remedies = [each for each in case.record.experiments if "--prefetch" in each.flags]
+    if lifted := [each for each in remedies if each.gains and min(each.gains) > 1.05]:
+        found = f"{rates}, but unevenly: with more prefetch the GPUs are {lifted[0].gpu_busy or 0:.0%} busy"
+        return Finding("latency", found, cause="the storage's occasional slow reads")
+    return Finding("unknown", f"{rates}: it was slower during the run, or stalls now and then")
+
+
+def storage_limits(case: Case) -> list[Finding]:
+    """Returns the limits with the rate that each allows, or one `unknown` that says why there are none."""
+    tried = case.tried
+    base, threads, opens = tried["reads_only"], tried.get("more_threads"), tried.get("opens_only")
+    if finding := _does_not_explain(case, base):
+        return [finding]
+    dataset, rate = case.record.dataset, base.samples_per_s
+    # The experiments read pieces, so they may open files more often than the run did.
+    opens_per_s = min(base.opens_per_s, 1.2 * case.run.reads.opens / case.run.seconds)
+    if opens and opens.opens_per_s < CLEARLY * opens_per_s:
+        found = (
+            f"opening files without reading them is no faster ({per_s(opens.opens_per_s, 'opens')}) "
+            f"than opening and reading them ({per_s(base.opens_per_s, 'opens')})"
+        )
+        return [Finding("metadata", found, rate)]
+    if not threads or not dataset:
+        return [_CUT_SHORT]
+    gain = case.gain(threads)
+    alone = f"reading alone gives {format_rate(base.bytes_per_s)} in {per_s(base.reads_per_s, 'reads')}"
+    found = f"{alone}, and four times the threads give {gain:.2f} times that"
+    if gain < (LIFTED if threads.gains[1:] else CLEARLY):
+        return _ceilings(case, base, found)
+    behind = _ceilings(case, threads, found) if "mixed_reads" in tried else []
+    # A thread's first read of a piece is one request, where later ones may be cut in two.
+    if gain < 1.35 and behind and behind[0].limit == "iops":
+        return _ceilings(case, base, found)
+    return [Finding("latency", found, rate), *(each for each in behind if each.limit != "unknown")]
+
+
+_CUT_SHORT = Finding(
+    "unknown",
+    "the storage limits the run, but the experiments ended before they could tell why",
+    advice="Leave the experiments more unread data (a shorter --duration, or a larger dataset) and more "
+    "--experiment-time.",
+)
+
+
+def _ceilings(case: Case, base: Experiment, found: str) -> list[Finding]:
+    """Tells bandwidth from IOPS, where more threads than those of `base` do not help."""
+    tried, rate = case.tried, base.samples_per_s
+    small, large, mixed = tried.get("small_reads"), tried.get("large_reads"), tried.get("mixed_reads")
+    by_bytes: Limit = "network" if _link_is_full(case.record) else "bandwidth"
+    if large and base.name == "reads_only":
+        size_gain = case.gain(large)
+        found += f"; large reads give {size_gain:.2f} times that"
+        if size_gain > (LIFTED if large.gains[1:] else CLEARLY):
+            # Reads four times as large would give four times the rate, if nothing else held them back.
+            behind = [Finding(by_bytes, found, rate * size_gain)] if size_gain < 2 else []
+            return [Finding("iops", found, rate), *behind]
+    if not mixed:
+        return [_without_mixed_reads(base, small, large, by_bytes, found)]
+    kept = case.gain(mixed)
+    found += f"; with reads of 4 KiB beside them, {kept:.0%} of the rate is left"
+    if (
+        base.bytes_per_s < 2 * SMALL_READ_BYTES * base.reads_per_s
+        and case.settings.read_bytes > 2 * SMALL_READ_BYTES
+    ):
+        return [
+            Finding("iops", f"{found}: the samples are themselves small reads", rate),
+            Finding(by_bytes, found, rate),
+        ]
+    if kept > DISPLACED:
+        return [Finding(by_bytes, found, rate)]
+    if not small:
+        return [Finding("iops", found, rate)]
+    found += f", and by themselves those reach {per_s(small.reads_per_s, 'reads')}"
+    request_bytes = base.bytes_per_s / small.reads_per_s
+    on_disks = sum(load.disk_reads_per_s for load in case.run.loads)
+    at_the_disks_limit = small.reads_per_s / SAME < on_disks < small.reads_per_s * SAME
+    if request_bytes > max(LARGEST_REQUEST_BYTES, 2 * case.settings.read_bytes) and not at_the_disks_limit:
+        return [Finding(by_bytes, f"{found}: they pay for seeks, which the run's reads do not", rate)]
+    # The small reads took their share of all the operations, and the usual ones had the rest.
+    share_left = max(0.2, 1 - mixed.small_reads_per_s / small.reads_per_s)
+    headroom = (
+        kept
+        * mixed.bytes_per_s
+        / (mixed.bytes_per_s + mixed.small_reads_per_s * SMALL_READ_BYTES)
+        / share_left
+    )
+    if headroom < SAME:
+        return [Finding("iops", found, rate)]
+    return [Finding(by_bytes, found, rate), Finding("iops", found, rate * headroom)]
+
+
+def _without_mixed_reads(
+    base: Experiment, small: Experiment | None, large: Experiment | None, by_bytes: Limit, found: str
+) -> Finding:
+    """Judges a record from before there were mixed reads, or one whose experiments ended early."""
+    if small:
+        requests_a_file = max(1, base.reads_per_s / base.opens_per_s) if base.opens_per_s else 1
+        by_operations = small.opens_per_s < requests_a_file * CLEARLY * base.opens_per_s
+        found += f", and reads of 4 KiB reach {per_s(small.reads_per_s, 'reads')}"
+        return Finding("iops" if by_operations else by_bytes, found, base.samples_per_s)
+    return Finding(by_bytes, found, base.samples_per_s) if large else _CUT_SHORT
+
+
+def _link_is_full(record: Record) -> bool:
+    link = record.node_network_bytes_per_s
+    return bool(
+        link and any(load.network_bytes_per_s > SATURATED * link for load in record.measurement.loads)
+    )

@@ -1,0 +1,65 @@
+"""Follow-up experiments: the run's own loader for a moment, with one thing changed from the run that starved."""
+
+from stoker.ranks.experiments.context import Context
+from stoker.ranks.experiments.no_storage import FromMemory, no_reads
+from stoker.ranks.experiments.reading import Reading
+from stoker.ranks.experiments.remedies import Remedies
+from stoker.ranks.experiments.supply import CutShort
+from stoker.ranks.experiments_plan import ExperimentsPlan, Findings
+from stoker.ranks.history import deliver_reads
+from stoker.ranks.world import World
+
+FAR_FASTER = 1.6  # than the run, for a part that is no limit, nor close to being one
+PROMISING = 1.1  # a gain in reading alone, for which a remedy is tried with steps
+
+
+def _run_all(context: Context) -> None:
+    """The most telling come first, since time or cold data may run out."""
+    run_rate, memory, reading = context.plan.run_samples_per_s, FromMemory(context), Reading(context)
+    remedies = Remedies(context, memory.decoder())
+    context.add(no_reads(context))
+    for _ in range(3):
+        reading.control()
+        if (cached := context.add(memory.cached())).samples_per_s > 2 * FAR_FASTER * run_rate:
+            break
+    reading.control()
+    if context.result("reads_only").samples_per_s > FAR_FASTER * run_rate:
+        if cached.samples_per_s > FAR_FASTER * run_rate:
+            remedies.more_prefetch()
+        remedies.more_threads()
+        if not context.settings.decode:
+            remedies.larger_reads()
+        return
+
+    reading.slow_ranks_alone()
+    reading.opens_only()
+    threads_gain = reading.more_threads()
+    if threads_gain < FAR_FASTER**2:
+        saturating = context.with_more_threads() if threads_gain > PROMISING else context.settings
+        reading.mixed_reads(saturating)
+        reading.small_reads(saturating)
+    size_gain = reading.large_reads()
+
+    remedies.by_file()
+    if threads_gain > PROMISING or context.settings.decode:
+        remedies.more_threads()
+    if size_gain > PROMISING:
+        remedies.larger_reads()
+    remedies.staging()
+    remedies.direct()
+    if context.result("reads_only").samples_per_s > PROMISING * run_rate:
+        remedies.more_prefetch()
+
+
+def main(plan_json: str) -> None:
+    plan = ExperimentsPlan.model_validate_json(plan_json)
+    world = World(plan.ranks)
+    context, cut_short = Context(world, plan), None
+    try:
+        _run_all(context)
+    except CutShort as reason:
+        cut_short = str(reason)
+    world.deliver(
+        Findings(experiments=context.results(), cut_short=cut_short).model_dump_json(), plan.result_file
+    )
+    deliver_reads(world, plan, context.supply.reads.table)

@@ -1,0 +1,101 @@
+"""What all the experiments of a rank share."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+
+from stoker.data.loaders import loader_named
+from stoker.data.loaders.base import Decode, Loader
+from stoker.data.meter import Meter
+from stoker.data.source import Extent, Source
+from stoker.measurement import Experiment
+from stoker.ranks.experiments.supply import CutShort, Supply
+from stoker.ranks.experiments.timing import Unparsed, added_up, longest_first
+from stoker.ranks.experiments_plan import ExperimentsPlan
+from stoker.ranks.share import my_share
+from stoker.ranks.world import World
+from stoker.record import Settings
+
+MORE_THREADS = 4  # times the run's
+LARGER_READS = 4  # times the run's
+SMALL_READ_BYTES = 4096
+MOMENTS = 25  # about as many as all experiments take
+SHORTEST_S, LONGEST_S = 0.4, 3.0
+
+
+class Context:
+    def __init__(self, world: World, plan: ExperimentsPlan) -> None:
+        self._deadline = time.monotonic() + plan.limit_s
+        self.world, self.plan, self.settings = world, plan, plan.settings
+        self.share = my_share(world, plan)
+        self.supply = Supply(world, plan, self.share)
+        self.source = self.supply.coldness.source(plan.settings.direct)
+        self._moments: dict[tuple[str, ...], list[Experiment]] = {}
+        longest_s = min(max(0.8, plan.run_s / 20), LONGEST_S, plan.limit_s / 2 / MOMENTS)
+        self.moment_s = max(SHORTEST_S, min(longest_s, self.supply.seconds_left() / MOMENTS))
+        self.moment_bytes = self.moment_s * plan.rank_bytes_per_s
+        world.enter("working")
+
+    def add(self, moment: Experiment) -> Experiment:
+        self._moments.setdefault((moment.name, *moment.flags), []).append(moment)
+        return moment
+
+    def result(self, name: str) -> Experiment:
+        return added_up(self._moments[name,])
+
+    def results(self) -> list[Experiment]:
+        return [added_up(moments) for moments in self._moments.values()]
+
+    def require_time(self, seconds: float) -> None:
+        if not self.world.all(time.monotonic() + seconds < self._deadline):
+            raise CutShort("--experiment-time was up")
+
+    def take(self, size_bytes: float, settings: Settings) -> list[Extent]:
+        """Returns cold pieces: one for each thread, of two reads or more, or else many small ones."""
+        small = self.supply.at_random or not self.share.format.holds_many_samples
+        least_bytes = 2 * (min(settings.read_bytes, self.plan.sample_bytes) if small else settings.read_bytes)
+        piece_bytes = max(size_bytes / settings.read_threads, least_bytes)
+        return self.supply.take(piece_bytes * settings.read_threads, piece_bytes)
+
+    def loader(
+        self,
+        extents: Sequence[Extent],
+        settings: Settings,
+        at_random: bool = False,
+        source: Source | None = None,
+        decode: Decode | None = None,
+    ) -> Loader:
+        """Returns the run's loader with no shuffle buffer, whose samples would count as read in no time."""
+        unparsed = Unparsed(self.plan.sample_bytes, self.share.format.holds_many_samples)
+        loader = loader_named(settings.loader)(
+            source or self.source,
+            extents,
+            unparsed,
+            settings.with_changes(shuffle_buffer=0),
+            decode=decode,
+            at_random=at_random or self.supply.at_random,
+        )
+        return longest_first(loader)
+
+    def settle(self, extents: Sequence[Extent]) -> None:
+        """Waits behind whatever the last experiment left the storage to read ahead, by reading one cold page."""
+        for name, start, end in extents[-1:]:
+            meter = Meter(self.source, SMALL_READ_BYTES)
+            with closing(meter.open(name, random=True)) as file:
+                meter.read(file, max(start, end - SMALL_READ_BYTES), end, keep=False)
+
+    def with_more_threads(self) -> Settings:
+        return self.settings.with_changes(read_threads=min(1024, MORE_THREADS * self.settings.read_threads))
+
+    def with_larger_reads(self) -> Settings | None:
+        """Returns None if the reads are as large as the files or the samples allow."""
+        settings, catalog = self.settings, self.share.catalog
+        whole_bytes = self.plan.sample_bytes if self.supply.at_random else catalog.bytes / catalog.files
+        read_bytes = min(max(LARGER_READS * settings.read_bytes, 1 << 20), 32 << 20)
+        direct_from = self.plan.caches.direct_from_bytes
+        if direct_from and settings.read_bytes < direct_from and not settings.direct:
+            read_bytes = min(
+                read_bytes, direct_from - SMALL_READ_BYTES
+            )  # direct I/O would be a second change
+        larger = whole_bytes > 2 * settings.read_bytes and read_bytes > settings.read_bytes
+        return settings.with_changes(read_bytes=read_bytes) if larger else None

@@ -1,0 +1,95 @@
+"""Experiments that leave the storage out: steps with no reads, and reading and decoding from memory."""
+
+import itertools
+import os
+import time
+from contextlib import closing
+
+import numpy as np
+
+from stoker.data.loaders import loader_named
+from stoker.data.loaders.base import Decode, image_decoder
+from stoker.data.source import Extent, Place, connect
+from stoker.measurement import Experiment
+from stoker.ranks.experiments.context import Context
+from stoker.ranks.experiments.timing import read_through
+from stoker.ranks.loop import run_epoch
+from stoker.ranks.steps.emulated import EmulatedStep
+
+CACHED_BYTES = 8 << 20
+
+
+def no_reads(context: Context) -> Experiment:
+    world, batch_size = context.world, context.settings.batch_size
+    tally = run_epoch(
+        world,
+        EmulatedStep(world, context.plan, context.share),
+        itertools.repeat([("", b"")] * batch_size),
+        batch_size,
+        lambda so_far: so_far.seconds > 1 and so_far.steps > 1,
+    )
+    compute_s, steady_s = world.total([tally.compute_s, tally.steady_s])
+    return Experiment(
+        name="no_reads",
+        seconds=tally.seconds,
+        samples_per_s=tally.all_samples / tally.seconds,
+        gpu_busy=min(1, compute_s / steady_s) if compute_s else None,
+    )
+
+
+class FromMemory:
+    """Holds a few of the dataset's samples, in files in memory."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, settings, file_format = context, context.settings, context.share.format
+        emulated = settings.decode and settings.mode == "emulate"
+        self._decode = image_decoder(file_format, settings.image_size) if emulated else None
+        self._samples = contents = self._few_samples()
+        if file_format.holds_many_samples:
+            file_bytes = min(context.share.catalog.bytes / context.share.catalog.files, CACHED_BYTES)
+            in_a_file = min(max(1, round(file_bytes / context.plan.sample_bytes)), 1024)
+            contents = [
+                b"".join(file_format.file_content(itertools.islice(itertools.cycle(contents), in_a_file)))
+            ]
+        self._files = [_in_memory(content) for content in contents]
+
+    def _few_samples(self) -> list[bytes]:
+        """Takes them from what the run read last, so that no cold data is spent."""
+        context = self._context
+        settings = context.settings.with_changes(batch_size=1, read_threads=1, shuffle_buffer=0)
+        extents = context.supply.extents[-64:]
+        loader = loader_named(settings.loader)(
+            context.source, extents, context.share.format, settings, keep=True
+        )
+        loader.priority = -np.arange(len(extents), dtype=float)
+        contents, deadline = [], time.monotonic() + context.moment_s / 2
+        with closing(loader.batches([0])) as batches:
+            for [(_, content)] in batches:
+                contents.append(content)
+                if loader.bytes > CACHED_BYTES or len(contents) == 64 or time.monotonic() > deadline:
+                    break
+        return contents
+
+    def decoder(self) -> Decode | None:
+        """Returns what does the work of decoding a sample, for readers that do not parse theirs."""
+        decode, samples = self._decode, itertools.cycle(self._samples)
+        return (lambda sample: decode((sample[0], next(samples)))) if decode else None
+
+    def cached(self) -> Experiment:
+        """Reads, checks and decodes as the run did."""
+        context, files = self._context, self._files
+        loader = loader_named(context.settings.loader)(
+            connect(Place(url="/proc/self/fd")),
+            files * (200_000 // len(files)),
+            context.share.format,
+            context.settings,
+            decode=self._decode,
+        )
+        return read_through(context.world, "cached", loader, 1)
+
+
+def _in_memory(content: bytes) -> Extent:
+    descriptor = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(content)
+    return Extent(str(descriptor), 0, len(content))

@@ -1,0 +1,134 @@
+"""Experiments in which the ranks only read. Each changes one thing, and has a control before it and after it."""
+
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+from stoker.data.loaders.base import Loader
+from stoker.data.source import Extent
+from stoker.measurement import Experiment, ExperimentName
+from stoker.ranks.experiments.context import SMALL_READ_BYTES, Context
+from stoker.ranks.experiments.timing import gain_over, read_through
+from stoker.record import Settings
+
+LIMIT = 2.5  # times a moment's usual length
+MOST_REPEATS = 3
+USUAL_REQUEST_BYTES = 128 << 10  # into which kernels and servers cut sequential reads
+STRIDE_BYTES = 4 * SMALL_READ_BYTES  # small reads that were neighbours would start a read-ahead
+SUSPECT = 0.8  # of the faster ranks' rate
+
+
+class Reading:
+    def __init__(self, context: Context) -> None:
+        self._context, self._world, self._settings = context, context.world, context.settings
+        self._last: Experiment | None = None
+
+    def _read(
+        self, name: ExperimentName, settings: Settings, beside: Loader | None = None, idle: bool = False
+    ) -> Experiment:
+        context = self._context
+        context.require_time(2 * LIMIT * context.moment_s)
+        extents = context.take(context.moment_bytes, settings)
+        if idle:
+            context.supply.give_back(extents)
+        loader = context.loader([] if idle else extents, settings)
+        context.settle(loader.extents)
+        found = read_through(self._world, name, loader, LIMIT * context.moment_s, beside)
+        context.supply.used(loader)
+        self._last = found.with_changes(
+            samples_per_s=found.bytes_per_s / context.plan.sample_bytes, reread=context.supply.reread
+        )
+        return self._last
+
+    def control(self) -> Experiment:
+        return self._context.add(self._read("reads_only", self._settings))
+
+    def _compare(
+        self, changed: Callable[[], Experiment], control: Callable[[], Experiment], name: str
+    ) -> float:
+        """Alternates until the result is plain: no effect once, or the same effect twice. Returns the gain."""
+        gains: list[float] = []
+        before = self._last if self._last and self._last.name == name else control()
+        for _ in range(MOST_REPEATS):
+            found, after = changed(), control()
+            rate = found.bytes_per_s + found.small_reads_per_s * SMALL_READ_BYTES
+            gain = gain_over(rate, [before.bytes_per_s, after.bytes_per_s])
+            self._context.add(found.with_changes(gains=gain))
+            gains, before = gains + gain, after
+            no_effect = gains and all(0.92 < gain < 1.08 for gain in gains)
+            if no_effect or (
+                gains[1:] and (min(gains) > 1.4 or max(gains) < 0.75 or _unlifted(found, gains))
+            ):
+                break
+        return median(gains or [1])
+
+    def more_threads(self) -> float:
+        changed = partial(self._read, "more_threads", self._context.with_more_threads())
+        return self._compare(changed, self.control, "reads_only")
+
+    def large_reads(self) -> float:
+        settings = self._context.with_larger_reads()
+        return (
+            self._compare(partial(self._read, "large_reads", settings), self.control, "reads_only")
+            if settings
+            else 1
+        )
+
+    def _small_loader(self, threads: int) -> Loader:
+        """Returns a loader of scattered pages. None is a file's first, from which a server would read ahead."""
+        context, catalog = self._context, self._context.share.catalog
+        whole_bytes = context.plan.sample_bytes if context.supply.at_random else catalog.bytes / catalog.files
+        size_bytes = (
+            3 * context.moment_bytes / min(whole_bytes, USUAL_REQUEST_BYTES) + 8 * threads
+        ) * STRIDE_BYTES
+        pages = [
+            Extent(name, at, min(at + SMALL_READ_BYTES, end))
+            for name, start, end in context.supply.take(size_bytes, size_bytes)
+            for at in range(start - start % SMALL_READ_BYTES + SMALL_READ_BYTES, end, STRIDE_BYTES) or [start]
+        ]
+        loader = context.loader(pages, self._settings.with_changes(read_threads=threads), at_random=True)
+        loader.priority = None
+        return loader
+
+    def small_reads(self, settings: Settings) -> None:
+        context = self._context
+        context.require_time(2 * context.moment_s)
+        loader = self._small_loader(max(4, settings.read_threads))
+        found = read_through(self._world, "small_reads", loader, context.moment_s)
+        context.supply.used(loader, reuse=False)
+        context.add(found.with_changes(samples_per_s=0, reread=context.supply.reread))
+
+    def mixed_reads(self, settings: Settings) -> None:
+        """Adds small reads to the usual ones. They take next to no bandwidth, but as many operations."""
+
+        def mixed() -> Experiment:
+            small = self._small_loader(max(4, min(1024, 2 * settings.read_threads)))
+            found = self._read("mixed_reads", settings, beside=small)
+            self._context.supply.used(small, reuse=False)
+            return found
+
+        name: ExperimentName = "reads_only" if settings == self._settings else "more_threads"
+        self._compare(mixed, lambda: self._context.add(self._read(name, settings)), name)
+
+    def opens_only(self) -> None:
+        """Opens files that the run has not, if there are any, and leaves them unread."""
+        context = self._context
+        context.require_time(2 * context.moment_s)
+        extents = context.take(3 * context.moment_bytes, self._settings)
+        context.supply.give_back(extents)
+        loader = context.loader([Extent(extent.name, 0, 0) for extent in extents], self._settings)
+        loader.at_random = False  # or each file would be opened only once
+        context.add(read_through(self._world, "opens_only", loader, context.moment_s))
+
+    def slow_ranks_alone(self) -> None:
+        """Lets the ranks that were slow read while the others rest. One that only lost a race is then fast."""
+        rates = self._context.result("reads_only").rank_rates
+        suspect_below = SUSPECT * median(sorted(rates)[len(rates) // 2 :])
+        for _ in range(2 if min(rates) < suspect_below else 0):
+            idle = rates[self._world.rank] >= suspect_below
+            self._context.add(self._read("slow_ranks_alone", self._settings, idle=idle))
+
+
+def _unlifted(found: Experiment, gains: list[float]) -> bool:
+    """Tells whether a change that is tried for a gain has plainly given none."""
+    return found.name != "mixed_reads" and max(gains) < 1.08

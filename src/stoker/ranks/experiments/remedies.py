@@ -1,0 +1,171 @@
+"""Tries remedies: the run's loader feeds emulated steps for a few seconds, with one flag changed."""
+
+import math
+import os
+import random
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+from stoker.data import cache
+from stoker.data.loaders.base import Decode, Loader
+from stoker.data.meter import Meter
+from stoker.data.source import Extent, Source, connect
+from stoker.data.sources import posix
+from stoker.errors import StokerError
+from stoker.measurement import Experiment
+from stoker.ranks.experiments.context import SMALL_READ_BYTES, Context
+from stoker.ranks.experiments.supply import in_pieces
+from stoker.ranks.experiments.timing import gain_over
+from stoker.ranks.loop import Tally, run_epoch
+from stoker.ranks.steps.emulated import EmulatedStep
+from stoker.record import Settings
+
+MOMENTS = 3  # that a remedy is tried for
+LEAST_STEPS = 4
+MOST_GAIN = 4  # that there is data for. A faster remedy is timed for less long
+WORTH_A_CONTROL = 1.05  # times the run's rate
+MORE_PREFETCH = 8  # times the run's
+MOST_STAGED_BYTES = 1 << 30  # on each rank
+
+
+class Remedies:
+    def __init__(self, context: Context, decode: Decode | None) -> None:
+        self._context, self._world, self._settings, self._decode = (
+            context,
+            context.world,
+            context.settings,
+            decode,
+        )
+        plan, batch_bytes = context.plan, context.settings.batch_size * context.plan.sample_bytes
+        self._seconds = max(MOMENTS * context.moment_s, LEAST_STEPS * (plan.settings.step_s or 0))
+        self._limit_s = 2 * max(self._seconds, LEAST_STEPS * batch_bytes / plan.rank_bytes_per_s)
+        wanted_per_s = batch_bytes / plan.settings.step_s if plan.settings.step_s else math.inf
+        self._bytes = max(
+            1.2 * self._seconds * min(wanted_per_s, MOST_GAIN * plan.rank_bytes_per_s),
+            (LEAST_STEPS + 2) * batch_bytes,
+        )
+
+    def _feed(self, loader: Loader) -> Experiment:
+        context, world, settings = self._context, self._world, loader.settings
+
+        def is_enough(so_far: Tally) -> bool:
+            world.tick()
+            return so_far.seconds > self._seconds and so_far.steps > LEAST_STEPS
+
+        with closing(loader.batches([0])) as batches:
+            step = EmulatedStep(world, context.plan, context.share)
+            tally = run_epoch(world, step, batches, settings.batch_size, is_enough)
+        compute_s, steady_s = world.total([tally.compute_s, tally.steady_s])
+        judged = tally.steady_steps >= LEAST_STEPS - 1
+        rate = tally.steady_steps * settings.batch_size * world.size**2 / steady_s if judged else 0
+        return Experiment(
+            name="remedy",
+            seconds=tally.seconds,
+            samples_per_s=rate,
+            bytes_per_s=rate * context.plan.sample_bytes,
+            gpu_busy=min(1, compute_s / steady_s) if compute_s else None,
+            reread=context.supply.reread,
+        )
+
+    def _cold(self, settings: Settings, source: Source | None = None) -> Experiment:
+        context = self._context
+        context.require_time(self._limit_s)
+        extents = context.take(self._bytes, settings)
+        context.settle(extents)
+        found = self._feed(loader := context.loader(extents, settings, source=source, decode=self._decode))
+        context.supply.used(loader)
+        return found
+
+    def _control(self) -> Experiment:
+        return self._context.add(self._cold(self._settings).with_changes(name="with_steps"))
+
+    def _try(self, flags: list[str], remedy: Callable[[], Experiment]) -> None:
+        """Tries a remedy. One that beats the run must also beat the run's own settings, straight after it."""
+        found = remedy().with_changes(flags=flags)
+        if found.samples_per_s > WORTH_A_CONTROL * self._context.plan.run_samples_per_s:
+            found = found.with_changes(gains=gain_over(found.samples_per_s, [self._control().samples_per_s]))
+        self._context.add(found)
+
+    def more_threads(self) -> None:
+        settings = self._context.with_more_threads()
+        self._try(["--read-threads", str(settings.read_threads)], lambda: self._cold(settings))
+
+    def larger_reads(self) -> None:
+        if settings := self._context.with_larger_reads():
+            kib, odd = divmod(settings.read_bytes, 1024)
+            size = str(settings.read_bytes) if odd else f"{kib}KiB" if kib % 1024 else f"{kib >> 10}MiB"
+            self._try(["--read-size", size], lambda: self._cold(settings))
+
+    def more_prefetch(self) -> None:
+        settings = self._settings.with_changes(prefetch=MORE_PREFETCH * self._settings.prefetch)
+        self._try(["--prefetch", str(settings.prefetch)], lambda: self._cold(settings))
+
+    def direct(self) -> None:
+        """Turns direct I/O on if the file system takes it, or off if the run had it on."""
+        context, settings = self._context, self._settings.with_changes(direct=not self._settings.direct)
+        if context.plan.data.scheme:
+            return
+        source = context.supply.coldness.source(settings.direct)
+        if self._world.all(_can_read(source, context.supply.extents[-1])):
+            self._try(
+                ["--direct" if settings.direct else "--no-direct"], lambda: self._cold(settings, source)
+            )
+
+    def by_file(self) -> None:
+        """Reads whole stretches of files, and not records at random."""
+        if not (supply := self._context.supply).at_random:
+            return
+
+        def in_order() -> Experiment:
+            with supply.in_order():
+                return self._cold(self._settings)
+
+        self._try(["--shuffle", "files"], in_order)
+
+    def staging(self) -> None:
+        """Reads files like the data's from each node's own disk."""
+        plan = self._context.plan
+        if not (plan.writes and plan.local_storage):
+            return
+        folder = plan.writes
+
+        def staged() -> Experiment:
+            self._context.require_time(2 * self._limit_s)
+            source = connect(folder)
+            extents = self._write_like_the_data(source)
+            self._world.barrier()
+            posix.flush(folder.url)
+            cache.evict({f"{folder.url}/{extent.name}" for extent in extents})
+            loader = self._context.loader(extents, self._settings, source=source, decode=self._decode)
+            return self._feed(loader).with_changes(reread=False)
+
+        self._try(["--storage", plan.local_storage], staged)
+
+    def _write_like_the_data(self, target: Source) -> list[Extent]:
+        context, total_bytes = self._context, min(self._bytes, MOST_STAGED_BYTES)
+        sample_bytes = max(1, round(context.plan.sample_bytes))
+        in_shards = context.share.format.holds_many_samples
+        file_bytes = int(total_bytes / self._settings.read_threads) + 1 if in_shards else sample_bytes
+        block = memoryview(os.urandom(min(file_bytes, 8 << 20)))
+        files, deadline = list[Extent](), time.monotonic() + self._limit_s / 2
+        while len(files) * file_bytes < total_bytes and time.monotonic() < deadline:
+            name = f"{self._world.rank}/{len(files)}"
+            target.write(name, (block[: file_bytes - at] for at in range(0, file_bytes, len(block))))
+            files.append(Extent(name, 0, file_bytes))
+            self._world.tick()
+        if not context.supply.at_random:
+            return files
+        samples = list(in_pieces(files, sample_bytes))
+        random.Random(0).shuffle(samples)
+        return samples
+
+
+def _can_read(source: Source, extent: Extent) -> bool:
+    meter = Meter(source, SMALL_READ_BYTES)
+    try:
+        with closing(meter.open(extent.name)) as file:
+            meter.read(file, extent.start, min(extent.end, extent.start + SMALL_READ_BYTES), keep=False)
+    except (OSError, StokerError):
+        return False
+    return True

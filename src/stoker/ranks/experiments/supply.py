@@ -1,0 +1,163 @@
+"""The bytes that a rank's experiments read, which must be as cold as those that the run read."""
+
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import compress, islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.data.loaders.base import Loader
+from stoker.data.read_history import END, FILE, START, TIME, ReadHistory, table_of
+from stoker.data.source import Extent
+from stoker.data.sources.posix import ALIGNMENT
+from stoker.ranks.coldness import Coldness
+from stoker.ranks.experiments_plan import ExperimentsPlan
+from stoker.ranks.history import reads_of
+from stoker.ranks.share import Share
+from stoker.ranks.world import World
+
+MAX_EXTENTS = 100_000  # on each rank
+LEAST_S = 3  # of reading at the run's rate, for the fewest experiments that can name a cause
+MOSTLY = 0.85
+READ_AHEAD_BYTES = 512 << 10  # that a server may have cached past the end of a read
+
+
+class CutShort(Exception):
+    """No more experiments can be run. Every rank raises it together."""
+
+
+def size_of(extents: Iterable[Extent]) -> int:
+    return sum(end - start for _, start, end in extents)
+
+
+def in_pieces(extents: Iterable[Extent], piece_bytes: int) -> Iterator[Extent]:
+    """Cuts extents anywhere, which serves only for reading them unparsed."""
+    for name, start, end in extents:
+        for at in range(start, end, piece_bytes):
+            yield Extent(name, at, min(at + piece_bytes, end))
+
+
+class Supply:
+    """Hands out each byte once. When none is left, it empties the caches and starts again, if it can empty them all.
+
+    Otherwise it hands out only unread bytes. If there are too few from the start, it falls back on those that only
+    earlier jobs read, and then on rereading the run's own, oldest first.
+    """
+
+    def __init__(self, world: World, plan: ExperimentsPlan, share: Share) -> None:
+        self._world, self._plan = world, plan
+        self.at_random = plan.settings.shuffle == "records" and share.format.holds_many_samples
+        self.reads = ReadHistory()  # of the experiments
+        history = ReadHistory.load(plan.history_file)
+        oldest_first = history.last_read(share.extents).argsort(kind="stable")
+        chosen = oldest_first[-MAX_EXTENTS:] if plan.run_was_warm else oldest_first[:MAX_EXTENTS]
+        self.extents = [share.extents[number] for number in chosen]
+        self.coldness = Coldness(world, plan, plan.data, self.extents, share.small_files)
+        self._empties = plan.settings.cache == "cold" and not plan.run_was_warm
+        self._renewable = plan.run_was_warm or (self._empties and self.coldness.can_empty_all)
+        self._in_a_lap, self.reread = self._choose(history)
+        self._left: deque[Extent] = deque()
+        self._fill(self._in_a_lap)
+        if self.reread:
+            self._renew()
+
+    def _choose(self, history: ReadHistory) -> tuple[list[Extent], bool]:
+        """Returns the bytes to hand out, and whether they may be warmer than the run's were."""
+        plan, parts = self._plan, history.cut(table_of(self.extents))
+        times = np.where(parts.table[FILE] < history.known_below, parts.table[TIME], plan.job_started_at)
+
+        def where(wanted: NDArray[np.bool_]) -> list[Extent]:
+            columns = np.flatnonzero(wanted)[times[wanted].argsort(kind="stable")]
+            starts, ends = parts.table[[START, END]][:, columns].astype(int).tolist()
+            names = (self.extents[number].name for number in parts.origins[columns])
+            return list(map(Extent, names, starts, ends))
+
+        if plan.run_was_warm:
+            return where(times >= plan.job_started_at) or self.extents, False
+        for wanted in (times == 0, times < plan.job_started_at):
+            enough = parts.sizes[wanted].sum() >= LEAST_S * plan.rank_bytes_per_s
+            if self._renewable or self._world.all(enough):
+                return where(wanted), False
+        self._renewable = True
+        return where(times >= 0), True
+
+    def _fill(self, extents: Sequence[Extent]) -> None:
+        if self.at_random:
+            samples = list(islice(in_pieces(extents, max(1, round(self._plan.sample_bytes))), MAX_EXTENTS))
+            random.Random(self._world.rank).shuffle(samples)
+            extents = samples
+        self._left, self._left_bytes = deque(extents), size_of(extents)
+
+    def _renew(self) -> None:
+        if self._empties:
+            self.coldness.evict()
+        if self._renewable:
+            self._fill(self._in_a_lap if self.reread or self._plan.run_was_warm else self.extents)
+
+    def seconds_left(self) -> float:
+        """Returns how long the bytes last at the run's rate. Every rank must call it."""
+        [left_bytes] = self._world.total([self._left_bytes])
+        return (
+            float("inf") if self._renewable else left_bytes / self._world.size / self._plan.rank_bytes_per_s
+        )
+
+    def take(self, size_bytes: float, piece_bytes: float) -> list[Extent]:
+        """Returns about this many bytes, in neighbouring pieces. Every rank must call it.
+
+        The reading ahead at the end of one piece then serves the next, and is not wasted.
+        """
+        if not self._world.all(self._left_bytes >= size_bytes):
+            if self._renewable:
+                self._renew()
+            elif not self._world.all(self._left_bytes >= size_bytes / 2):
+                raise CutShort("no unread data was left")
+        piece_bytes = -(-int(piece_bytes) // ALIGNMENT) * ALIGNMENT
+        taken: list[Extent] = []
+        while self._left and size_bytes > 0:
+            name, start, end = self._left.popleft()
+            if end - start > 1.25 * piece_bytes:
+                self._left.appendleft(Extent(name, start + piece_bytes, end))
+                end = start + piece_bytes
+            taken.append(Extent(name, start, end))
+            size_bytes -= end - start
+        self._left_bytes -= size_of(taken)
+        return taken
+
+    def give_back(self, extents: Sequence[Extent]) -> None:
+        self._left += extents
+        self._left_bytes += size_of(extents)
+
+    def used(self, loader: Loader, reuse: bool = True) -> None:
+        """Notes what a loader has read, and takes back what it has not."""
+        self.reads = self.reads.with_reads(reads_of(loader))
+        skipped = 2 * loader.settings.read_bytes + READ_AHEAD_BYTES
+        rests = (
+            Extent(name, start + read + skipped if read else start, end)
+            for (name, start, end), read in zip(loader.extents, loader.bytes_read_of, strict=True)
+        )
+        self.give_back([rest for rest in rests if reuse and rest.end > rest.start])
+
+    @contextmanager
+    def in_order(self) -> Iterator[None]:
+        """Hands out whole stretches of files meanwhile, though the run read samples at random."""
+        reread, [cold_bytes, all_bytes] = (
+            self.reread,
+            self._world.total([self._left_bytes, size_of(self.extents)]),
+        )
+        at_random = list(self._left)
+        self.at_random = False
+        if self._renewable:
+            self._renew()
+        else:
+            self.reread = reread or cold_bytes < MOSTLY * all_bytes
+            self._fill(self.extents)
+        yield
+        self.at_random, self.reread = True, reread
+        if self._renewable:
+            self._renew()
+        else:
+            still_cold = self.reads.last_read(at_random) == 0
+            self._fill(list(compress(at_random, still_cold)))

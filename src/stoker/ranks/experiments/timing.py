@@ -1,0 +1,97 @@
+"""Times the run's own loader for a moment, alone or feeding steps, and adds such moments up to experiments."""
+
+import math
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from stoker.data import watchdog
+from stoker.data.formats.base import FileFormat
+from stoker.data.loaders.base import Loader
+from stoker.data.meter import Meter
+from stoker.data.source import Extent, File
+from stoker.measurement import Experiment, ExperimentName
+from stoker.ranks.world import World
+
+ADDED_UP = ("samples_per_s", "bytes_per_s", "reads_per_s", "opens_per_s", "small_reads_per_s", "cpu_busy")
+
+
+@dataclass
+class Unparsed(FileFormat):
+    """Reads extents that start anywhere, checks nothing, and counts a sample for each `sample_bytes`."""
+
+    sample_bytes: float
+    holds_many_samples: bool = False
+
+    def samples(self, meter: Meter, file: File, extent: Extent, keep: bool) -> Iterator[bytes]:
+        counted = int(meter.bytes / self.sample_bytes)
+        for _ in meter.chunks(file, extent.start, extent.end):
+            counted, before = int(meter.bytes / self.sample_bytes), counted
+            yield from [b""] * (counted - before)
+
+
+def longest_first(loader: Loader) -> Loader:
+    """Orders a loader's extents so that its threads finish together."""
+    loader.priority = np.array([start - end for _, start, end in loader.extents], float)
+    return loader
+
+
+def _drain(loader: Loader) -> int:
+    return sum(map(len, loader.batches([0])))
+
+
+def _count(meters: Iterable[Meter], histogram: str) -> int:
+    return sum(sum(getattr(meter, histogram)) for meter in meters)
+
+
+def read_through(
+    world: World, name: ExperimentName, loader: Loader, limit_s: float, beside: Loader | None = None
+) -> Experiment:
+    """Runs a loader until it has read all, or the limit is up. One clock runs until the last rank is done."""
+    world.tick()
+    world.barrier()
+    start, cpu_before_s = time.perf_counter(), time.process_time()
+    other = watchdog.started(lambda: _drain(beside)) if beside else None
+    timer = threading.Timer(limit_s, loader.stop)
+    timer.start()
+    try:
+        samples = _drain(loader)
+    finally:
+        timer.cancel()
+    own_s, cpu_s = time.perf_counter() - start, time.process_time() - cpu_before_s
+    reads, opens = _count(loader.meters, "sizes"), _count(loader.meters, "open_latency")
+    small_reads = _count(beside.meters if beside else [], "sizes")
+    totals = world.total([samples, loader.bytes, reads, opens, small_reads, cpu_s / world.size])
+    seconds = time.perf_counter() - start
+    while beside and other and not other.done():
+        beside.stop()
+        time.sleep(0.01)
+    if other:
+        other.result()
+    rates = {key: total / seconds for key, total in zip(ADDED_UP, totals, strict=True)}
+    rank_rates = world.comm.allgather(float(f"{(reads or opens) / own_s:.4g}"))
+    # All ranks decide what to try next from these figures, so all must have the same.
+    result: Experiment = world.comm.bcast(
+        Experiment(name=name, seconds=seconds, rank_rates=rank_rates, **rates)
+    )
+    return result
+
+
+def added_up(moments: Sequence[Experiment]) -> Experiment:
+    """Returns one experiment for all its repeats. The median stands for each rate, so that one upset does not."""
+    medians = {key: float(np.median([getattr(each, key) for each in moments])) for key in ADDED_UP}
+    return moments[0].with_changes(
+        **medians,
+        seconds=math.fsum(each.seconds for each in moments),
+        gains=[gain for each in moments for gain in each.gains],
+        rank_rates=np.median([each.rank_rates for each in moments], axis=0).tolist(),
+    )
+
+
+def gain_over(rate: float, controls: Sequence[float]) -> list[float]:
+    """Returns a rate over that of the controls around it, or nothing if the storage changed too much between them."""
+    return [rate / fmean(controls)] if 0 < max(controls) < 1.5 * min(controls) else []

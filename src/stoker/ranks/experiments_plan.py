@@ -1,0 +1,27 @@
+"""What the driver tells the ranks for the follow-up experiments, and what it gets back."""
+
+from stoker.measurement import Experiment
+from stoker.ranks.plan import RankPlan
+from stoker.schema import Frozen
+
+
+class ExperimentsPlan(RankPlan):
+    limit_s: float
+    sample_bytes: float
+    run_samples_per_s: float
+    run_s: float
+    run_was_warm: bool
+    job_started_at: float
+    local_storage: str | None = (
+        None  # on the nodes' disks, with room for the data. `writes` is a folder on it
+    )
+
+    @property
+    def rank_bytes_per_s(self) -> float:
+        """The rate at which a rank read in the run."""
+        return self.run_samples_per_s * self.sample_bytes / self.ranks
+
+
+class Findings(Frozen):
+    experiments: list[Experiment]
+    cut_short: str | None = None  # why some were left out
