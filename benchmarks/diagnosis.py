@@ -1,28 +1,57 @@
-"""How often each planted cause is named. Needs root. usage: [RUNS [CAUSE...]]"""
+"""The blind test: how often the verdict is right in drawn worlds. Needs root. usage: [FIRST_SEED [WORLDS]]
+
+Seeds below 1000 are for tuning, and those from 1000 up for reporting. The best fix of each run is run again.
+"""
 
 import sys
-import tempfile
 from collections import Counter
 
-from tests.support.causes import CAUSES, verdict_of
+from benchmarks.worlds import DISK_BYTES, built, draw
+from stoker_analysis.report.single import verdict_of
 from tests.support.disk import loop_disk
 
-runs, chosen = int(sys.argv[1]) if sys.argv[1:] else 10, sys.argv[2:]
-print("| Planted | Expected | Right | Other verdicts |\n|---|---|---|---|")
-with loop_disk() as disk:
-    for cause, expected in CAUSES.items():
-        if chosen and cause.__name__ not in chosen:
-            continue
-        found = Counter()
-        for _ in range(runs):
-            with tempfile.TemporaryDirectory() as out:
-                verdict = verdict_of(cause, disk, out)
-            found[verdict.limit] += 1
-            if verdict.limit != expected:
-                print(verdict.evidence, file=sys.stderr)
-        right = found.pop(expected, 0)
-        others = ", ".join(f"{limit} ({count})" for limit, count in found.items())
-        print(
-            f"| {cause.__name__.replace('_', ' ')} | `{expected}` | {right} of {runs} | {others} |",
-            flush=True,
-        )
+
+def score(world, record):
+    verdict, validation = verdict_of(record), record.validation
+    if world.warmed and record.measurement.cache == "cold":
+        return "falsely cold"
+    if world.causes and (validation.passed if validation else verdict.limit == "none"):
+        return "falsely passed" if validation else "falsely fed"
+    if verdict.limit == "straggler" and "n2" not in verdict.evidence[1]:
+        return "wrong"
+    if verdict.limit in (world.causes or ["none"]):
+        return "right"
+    return "unknown" if verdict.limit == "unknown" else "wrong"
+
+
+def main(first_seed=1000, worlds=60):
+    scores, both, repeated = Counter(), [], []
+    print(
+        "| Seed | World | Busy | Limits | Score | Best fix, and its rate when run again |\n|---|---|---|---|---|---|"
+    )
+    with loop_disk(DISK_BYTES) as disk:
+        for seed in range(first_seed, first_seed + worlds):
+            with built(world := draw(seed), disk) as here:
+                record = here.validate() if world.validate else here.run()
+                verdict, again = verdict_of(record), ""
+                if verdict.fixes and not world.validate:
+                    best = verdict.fixes[0]
+                    rate = here.run(*best.flags, "--no-experiments").measurement.steady_samples_per_s
+                    repeated.append(rate / best.samples_per_s)
+                    again = f"{' '.join(best.flags)}: {best.gain:.2f} times; {repeated[-1]:.2f} of that"
+            scores[found := score(world, record)] += 1
+            limits = [each.limit for each in verdict.limits]
+            both += [set(limits) >= set(world.causes)] if world.causes[1:] else []
+            busy = record.measurement.gpu_busy or 0
+            print(f"| {seed} | {world} | {busy:.0%} | {', '.join(limits)} | {found} | {again} |", flush=True)
+            if found != "right":
+                print(seed, *verdict.evidence, *record.notes, sep="\n  ", file=sys.stderr)
+    print(f"\nOf {worlds} worlds: {', '.join(f'{count} {name}' for name, count in scores.most_common())}.")
+    print(f"Both limits were named in {sum(both)} of the {len(both)} that had two.")
+    print(
+        f"{sum(0.8 <= each <= 1.2 for each in repeated)} of {len(repeated)} best fixes gave their rate within 20%."
+    )
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

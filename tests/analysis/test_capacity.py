@@ -6,6 +6,7 @@ from stoker.probe_result import FilesPoint, ProbeResult
 from stoker.record import Node, Record, Trial, Validation
 from stoker.site import Burst
 from stoker_analysis.capacity.burst import budget
+from stoker_analysis.files_limits import regions
 from tests.analysis import records
 from tests.analysis.records import run, starved
 
@@ -248,7 +249,49 @@ def test_the_nodes_link_limits_networked_storage_alone(plan, site):
 def test_a_measurement_outranks_the_spec_sheet_and_flags_outrank_both(from_records):
     made = [starved(8, 2000, facts={"bandwidth": 5e9})]
     assert round(from_records(made)["samples_per_s"]) == 2000
-    assert round(from_records(made, "--bandwidth=300MB/s")["samples_per_s"]) == 3000
+    what_if = from_records(made, "--bandwidth=300MB/s")
+    assert round(what_if["samples_per_s"]) == 3000
+    assert "As measured it feeds only 4 GPUs" in what_if["options"][0]["notes"][0]
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        [run(2, facts={"bandwidth": 20e9})],
+        [run(2, facts={"bandwidth": 20e9, "iops": 10**6}), probe({64 << 20: [25, 50, 100]})],
+    ],
+    ids=["a run that was fed", "a probe that was still rising"],
+)
+def test_a_stated_figure_never_raises_what_was_measured(from_records, made):
+    found = from_records(made, "--gpus=64")
+    assert (found["max_gpus"], found["lower_bound"]) == (2, True)
+    assert "would feed 444 GPUs. No measurement has shown that" in " ".join(found["options"][0]["notes"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "other"),
+    [
+        ([], None),
+        (["--workload=resnet50", "--gpu=a100"], None),
+        (["--workload=cosmoflow", "--gpu=v100"], "resnet50"),
+        (["--sample-size=3MB"], "samples of 100 kB"),
+    ],
+)
+def test_a_ceiling_serves_another_workload_only_with_a_caveat(from_records, flags, other):
+    found = from_records([starved(8, 2000)], *flags, "--gpus=64")
+    assert found["bytes_per_s"] == pytest.approx(200e6)
+    caveats = [caveat for caveat in found["caveats"] if "another workload" in caveat]
+    assert caveats == (
+        [f"measured with another workload ({other}), so it may be far too high"] if other else []
+    )
+
+
+def test_a_plan_calls_a_size_bound_by_metadata_only_where_the_probes_report_does(from_records):
+    """Files of 1 MB do worse than large ones, but smaller files show that far more could be opened."""
+    made = probe({4096: [40, 40, 40], 1_000_000: [400, 400, 400], 64 << 20: [900, 900, 900]})
+    assert (1_000_000, 1) not in regions([each for each in made.probe.files if each.phase == "read"])
+    found = from_records([made], "--workload=resnet50_jpeg", "--sample-size=1MB", "--gpu-rate=500")
+    assert (found["limit"], found["samples_per_s"]) == ("unknown", 400)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,12 @@ LARGE = {"dataset_bytes": 100, "client_memory": 10}
         ("lustre", LARGE, {}, "unknown"),
         ("lustre", LARGE, {"server_memory": 10}, "cold"),
         ("lustre", LARGE, {"server_memory": 11}, "unknown"),
+        ("lustre", {**LARGE, "reread_bytes": 15}, {"server_memory": 10}, "cold"),
+        ("lustre", {**LARGE, "reread_bytes": 100}, {"server_memory": 10}, "cold"),  # only a fifth of it fits
+        ("lustre", {**LARGE, "reread_bytes": 9, "read_bytes": 30}, {"server_memory": 10}, "warm"),
+        ("lustre", {**LARGE, "resident_share": 0.5}, {"server_memory": 10}, "warm"),
+        ("lustre", {"reread_bytes": 100}, {"server_command": ["drop"]}, "cold"),
+        ("zfs", {}, {"server_command": ["drop"]}, "unknown"),
         ("nfs4", {}, {"server_command": ["drop"]}, "cold"),
         ("nfs4", {"evicted": False}, {"server_command": ["drop"]}, "unknown"),
         ("nfs4", {"resident_share": 0.5}, {"server_command": ["drop"]}, "warm"),

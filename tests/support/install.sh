@@ -89,8 +89,8 @@ provide() {
     echo "$2" >"$folder/version"
 }
 
-packages=(chromium:chromium fusermount3:fuse3 ip:iproute2 java:default-jre-headless mkfs.ext4:e2fsprogs mvn:maven
-    npm:npm pgrep:procps s3fs:s3fs sudo:sudo)
+packages=(bindfs:bindfs chromium:chromium fusermount3:fuse3 ip:iproute2 java:default-jre-headless
+    mkfs.ext4:e2fsprogs mvn:maven npm:npm pgrep:procps s3fs:s3fs sudo:sudo)
 for name in "$@"; do
     case $name in
     gcs) packages+=(go:golang-go) ;;

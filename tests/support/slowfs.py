@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,13 +13,12 @@ from pathlib import Path
 
 
 @contextmanager
-def slow_mount(folder, **faults):
-    """Yields the mount point. `faults` are SlowFs's keywords."""
+def _mounted(command_for, preexec_fn):
     from tests.support import need_fuse
 
     need_fuse()
     with tempfile.TemporaryDirectory(prefix="stoker-test-slow-") as mount:
-        daemon = subprocess.Popen([sys.executable, "-P", __file__, str(folder), mount, json.dumps(faults)])
+        daemon = subprocess.Popen(command_for(mount), preexec_fn=preexec_fn)
         try:
             while not os.path.ismount(mount):
                 assert daemon.poll() is None, "the FUSE daemon did not start"
@@ -30,17 +30,42 @@ def slow_mount(folder, **faults):
             subprocess.run(["fusermount3", "-uz", mount], check=False)
 
 
+def slow_mount(folder, preexec_fn=None, **faults):
+    """Yields the mount point. `faults` are SlowFs's keywords."""
+    return _mounted(
+        lambda mount: [sys.executable, "-P", __file__, folder, mount, json.dumps(faults)], preexec_fn
+    )
+
+
+def cached_server(folder, preexec_fn=None):
+    """Yields a mount of bindfs. The folder's page cache is then a server's cache, which the client cannot empty."""
+    from tests.support import need
+
+    need(shutil.which("bindfs"), "bindfs")
+    return _mounted(
+        lambda mount: ["bindfs", "-f", "--multithreaded", "--no-allow-other", folder, mount], preexec_fn
+    )
+
+
+def _log(file, line):
+    if file:
+        with open(file, "a") as log:
+            print(line, file=log)
+
+
 class SlowFs:
     """Reads of files whose names hold `only` take `read_s`. Opens take `open_s`, one at a time.
 
     Once the file `dead_once` exists, nothing can be opened or removed: the caller waits in the kernel for ever.
-    Each open adds a line to `open_log`.
+    Each open adds a line to `open_log`, and each read one to `read_log`.
     """
 
     use_ns = True
 
-    def __init__(self, root, read_s=0, open_s=0, bytes_per_s=0, only="", dead_once="", open_log=os.devnull):
-        self.dead_once, self.open_log = dead_once, open_log
+    def __init__(
+        self, root, read_s=0, open_s=0, bytes_per_s=0, only="", dead_once="", open_log=None, read_log=None
+    ):
+        self.dead_once, self.open_log, self.read_log = dead_once, open_log, read_log
         self.root, self.read_s, self.open_s, self.bytes_per_s, self.only = (
             root,
             read_s,
@@ -74,8 +99,7 @@ class SlowFs:
 
     def open(self, path, flags):
         self._answer()
-        with open(self.open_log, "a") as log:
-            print(path, file=log)
+        _log(self.open_log, path)
         if self.open_s:
             self._queue(self.open_s)
         return os.open(self.root + path, flags & ~os.O_DIRECT)
@@ -84,6 +108,7 @@ class SlowFs:
         return os.open(self.root + path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, mode)
 
     def read(self, path, size, offset, fh):
+        _log(self.read_log, path)
         time.sleep(self.read_s if self.only in path else 0)
         content = os.pread(fh, size, offset)
         if self.bytes_per_s:

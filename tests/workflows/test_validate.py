@@ -1,18 +1,19 @@
 import gzip
 import math
+import re
 import shutil
 import tempfile
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.data.read_history import ReadHistory
 from stoker.record import Trial, load_record
 from stoker.workflows.validate.search import Search
 from stoker_analysis.capacity.model import Demand
+from stoker_analysis.words import percent_against
 from tests.support import report, stoker, write_shards
-from tests.support.catalogs import files_of, made_up
 from tests.support.slowfs import slow_mount
 
 SMALL = ["--batch-size=1", "--step-time=0.02", "--duration=1", "--repeats=2"]
@@ -50,18 +51,6 @@ def test_a_size_whose_repeats_disagree_does_not_hold():
     assert all(trial.fed for trial in search.trials) and search.held == 0
 
 
-def test_trials_read_no_file_twice_until_all_are_read():
-    unread = ReadHistory(made_up("tfrecord", [10] * 10), seed=0)
-    taken = []
-    for files, size in ((3, 0), (1, 35), (3, 0), (2, 0), (2, 0)):
-        listing, read_since = unread.take(files, size)
-        unread.done(listing.bytes // 2)
-        taken.append((set(files_of(listing)), read_since))
-    assert len(set().union(*(files for files, _ in taken[:3]))) == 10
-    assert [since for _, since in taken] == [None, None, None, 20 + 15, 15 + 10]
-    assert taken[3][0] < taken[0][0]
-
-
 def validate(out, *flags, **options):
     stoker("validate", "--out", out, *flags, **options)
     return load_record(out).validation
@@ -80,6 +69,8 @@ def test_on_a_throttled_device_it_finds_the_edge_and_fails_what_is_beyond(disk, 
     ]
     found = validate(tmp_path / "out", "--data", data, *flags, preexec_fn=disk.inside, status=3)
     assert found.max_gpus in (2, 3, 4) and not found.passed and not found.lower_bound
+    assert found.outcome == "failed" and found.trials[0].gpus == 6
+    assert "6 GPUs need 24 MB/s in samples of 100 kB" in found.answer
     assert found.verdict.limit == "bandwidth"
     assert {trial.cache for trial in found.trials} == {"cold"}
     assert "not an official result" in (tmp_path / "out/report.html").read_text()
@@ -115,13 +106,14 @@ def test_clients_that_run_out_are_not_blamed_on_the_storage(disk, tmp_path):
     flags = ["--batch-size=1", "--step-time=0.001", "--duration=1", "--gpus=1", "--decode"]
     found = validate(tmp_path / "out", "--data", data, *flags, status=3)
     assert found.lower_bound and "add clients" in found.answer and "storage's" not in found.answer
+    assert found.outcome == "inconclusive" and "Add a node" in found.objections[0]
 
 
 def test_warm_data_never_passes_even_with_the_waiver(shards, tmp_path):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
         data = shutil.copytree(shards, f"{memory}/data")
         found = validate(tmp_path / "out", "--data", data, *SMALL, "--allow-unknown-cache", status=3)
-    assert found.max_gpus == 0 and "warm" in found.answer
+    assert (found.outcome, found.max_gpus) == ("inconclusive", 0) and "warm" in found.answer
 
 
 def test_a_trial_that_is_too_short_never_passes(disk, tmp_path):
@@ -130,13 +122,54 @@ def test_a_trial_that_is_too_short_never_passes(disk, tmp_path):
     assert "too short" in found.answer and "--duration" in found.objections[0]
 
 
-def test_an_unknown_cache_fails_with_its_remedy_unless_waived(shards, tmp_path):
+def test_an_unknown_cache_is_inconclusive_with_its_remedy_unless_waived(shards, tmp_path):
     flags = ["--batch-size=1", "--step-time=0.1", "--duration=2.6", "--repeats=2", "--gpus=1", "--max-gpus=1"]
     with slow_mount(shards) as mount:
         refused = validate(tmp_path / "refused", "--data", mount, *flags, status=3)
         waived = validate(tmp_path / "waived", "--data", mount, *flags, "--allow-unknown-cache")
     assert "drop_server_caches" in refused.objections[0] and len(refused.trials) == 1
+    assert report(tmp_path / "refused")["validation"]["outcome"] == "inconclusive"
     assert waived.passed and "waived" in report(tmp_path / "waived")["headline"]
+
+
+def test_trials_read_no_file_twice_while_there_are_unread_ones(tmp_path):
+    write_shards(data := tmp_path / "data", [4] * 50)
+    flags = [
+        "--batch-size=1",
+        "--step-time=0.1",
+        "--duration=2.6",
+        "--gpus=1",
+        "--max-gpus=1",
+        "--read-threads=1",
+    ]
+    with slow_mount(data, read_log=str(log := tmp_path / "reads")) as mount:
+        found = validate(tmp_path / "out", "--data", mount, *flags, "--allow-unknown-cache")
+    read = log.read_text().split()
+    assert len(found.trials) == 3 and len(read) == len(set(read)) > 20
+
+
+def test_gpus_that_starve_though_a_cache_may_have_helped_fail_the_storage(tmp_path):
+    write_shards(data := tmp_path / "data", [100] * 16, size=114_660)
+    with slow_mount(data, bytes_per_s=10e6) as mount:
+        flags = ["--gpus=1", "--gpu=h100", "--batch-size=40", "--duration=3", "--read-threads=2"]
+        found = validate(tmp_path / "out", "--data", mount, *flags, status=3)
+    assert (found.outcome, found.verdict.limit, found.trials[0].cache) == ("failed", "bandwidth", "unknown")
+    assert found.trials[0].steps < 20 and "1 H100 GPU needs 205 MB/s in samples of 115 kB" in found.answer
+
+
+@pytest.mark.parametrize("server", [False, True], ids=["seen beforehand", "seen in the first trial"])
+def test_samples_that_do_not_fit_the_workload_are_refused(tmp_path, server):
+    write_shards(data := tmp_path / "data", [5000] * 4, size=4000)
+    with slow_mount(data) if server else nullcontext(data) as folder:
+        flags = [f"--data={folder}", "--gpu=h100", "--gpus=2", "--duration=2", f"--out={tmp_path}/out"]
+        error = stoker("validate", *flags, status=2).stderr
+    assert re.search(r"samples are about 4\.\d+ kB, and those of workload resnet50 are 115 kB", error)
+    assert ("trials" in load_record(tmp_path / "out").stages) == server
+
+
+@pytest.mark.parametrize(("busy", "shown"), [(0.8996, "89.96%"), (0.9004, "90.0%"), (0.874, "87.4%")])
+def test_a_rounded_share_stays_on_its_side_of_the_target(busy, shown):
+    assert percent_against(busy, 0.9) == shown
 
 
 @pytest.mark.parametrize(

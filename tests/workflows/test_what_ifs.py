@@ -79,3 +79,19 @@ def test_checkpoints_are_timed_and_the_last_is_read_back_cold(disk, tmp_path):
         (20, 4e6, "cold"),
     ]
     assert all(each.stall_s > 0 for each in saved) and len(os.listdir(data)) == 2
+
+
+def test_a_stall_for_checkpoints_is_named_as_that(disk, tmp_path):
+    write_shards(data := disk.path / tmp_path.name, [60] * 2)
+    disk.limit(write_bps=10e6)
+    flags = [
+        "--batch-size=4",
+        "--step-time=0.05",
+        "--checkpoint-size=5MB",
+        "--checkpoint-every=10",
+        "--direct",
+    ]
+    run(tmp_path / "out", "--data", data, *flags, preexec_fn=disk.inside)
+    found = report(tmp_path / "out")
+    assert "limited by stalls for checkpoints" in found["headline"], found["verdict"]
+    assert "stalled for 3 checkpoints of 5 MB" in found["verdict"]["evidence"][1]
