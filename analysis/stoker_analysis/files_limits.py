@@ -66,7 +66,7 @@ def supply(reads: Sequence[FilesPoint], file_bytes: float) -> Supply:
     rows = by_size(reads)
     size = nearest(list(rows), file_bytes)
     regime = next((regime for (each, _), regime in regions(reads).items() if each == size), None)
-    unprobed = file_bytes < max(min(rows), size / 2)
+    unprobed = file_bytes < max(ALIKE * min(rows), size / 2)
     rising = _plateau(rows[size])[0] is rows[size][-1]
     rate = _rate(rows[size]) * (min(1, file_bytes / size) if regime == "metadata" or unprobed else 1)
     return Supply(rate, None if rising or (unprobed and regime != "metadata") else regime or "unknown", size)

@@ -5,9 +5,9 @@ import pytest
 from stoker.probe_result import DecodePoint, FilesPoint, GdsPoint, ProbeResult, WritePass
 from stoker.probes.files import FULL, needs
 from stoker.record import Mount
+from stoker_analysis.files_limits import regions, supply
 from stoker_analysis.report import gather
 from stoker_analysis.report.html import render_html
-from stoker_analysis.report.probe_files import regions, supply
 from stoker_analysis.report.probe_write import advice
 from stoker_analysis.report.probes import probe_report
 from tests.analysis.records import run, saved
@@ -111,11 +111,11 @@ def test_a_size_far_from_the_limit_on_files_is_not_blamed_on_metadata():
 
 
 def test_a_workload_gets_the_rate_of_its_file_size():
-    given = {need.workload: supply(reads(grid()), need) for need in needs("v100", 8, 4)}
-    assert given["cosmoflow"] == (10e9, False)
-    assert given["resnet50_jpeg"] == (pytest.approx(4000 * 114_660), False)
+    sizes = {need.workload: need.file_bytes for need in needs("v100", 8, 4)}
+    assert supply(reads(grid()), sizes["cosmoflow"])[:2] == (10e9, "bandwidth")
+    assert supply(reads(grid()), sizes["resnet50_jpeg"])[:2] == (pytest.approx(4000 * 114_660), "metadata")
     flat = [point.with_changes(bytes_per_s=5e7) for point in reads(grid())]
-    assert [need.workload for need in needs("v100", 8, 4) if supply(flat, need)[1]] == ["resnet50_jpeg"]
+    assert [name for name, size in sizes.items() if not supply(flat, size).limit] == ["resnet50_jpeg"]
 
 
 @pytest.mark.parametrize(

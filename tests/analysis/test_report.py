@@ -76,7 +76,7 @@ def test_a_runs_page_goes_from_the_time_to_how_to_repeat_it(tmp_path):
         "Epochs",
         "Reads",
         "Darshan",
-        "What to change",
+        "What to change: advice that was not measured",
         "How to repeat it",
     ]
     assert [each.title for each in page.sections if each.blocks and each.title in wanted] == wanted

@@ -75,6 +75,6 @@ def processors(case: Case) -> Finding | None:
     if reads.cpu_busy > A_WHOLE_CORE and cached.samples_per_s < CLEARLY * reads.samples_per_s < 4 * case.rate:
         return Finding(limit, f"{both}, which keeps a core busy too", 0.99 * reads.samples_per_s)
     busiest = max((load.cpu_busy for load in case.run.loads), default=0)
-    if case.is_enough(reads) and busiest > SATURATED and cached.samples_per_s < 4 * case.rate:
+    if case.is_enough(reads) and busiest > SATURATED and not reads.reread:
         return Finding(limit, f"{both}, but together they keep a node's CPUs {busiest:.0%} busy", case.rate)
     return None

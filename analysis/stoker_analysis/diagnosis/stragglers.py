@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 
 from stoker.measurement import Rank
-from stoker_analysis.diagnosis.case import SAME, Case, Finding, per_s
+from stoker_analysis.diagnosis.case import CLEARLY, SAME, Case, Finding, per_s
 from stoker_analysis.words import some
 
 WAITING_SHARE = 0.04  # of the time. With less, the ranks wait for nobody
@@ -59,11 +59,12 @@ def _waited_for(case: Case, slow: Groups) -> Groups:
         return {}
     _, usual_peer_s = _split(slow, [rank.peer_wait_s for rank in ranks])
     _, usual_input_s = _split(slow, [rank.input_wait_s for rank in ranks])
+    if usual_peer_s < max(WAITING_SHARE * case.run.steady_s, 3 * usual_input_s):
+        return {}  # the others would have had time to fill their prefetch
     return {
         name: group
         for name, group in slow.items()
-        if usual_peer_s >= WAITING_SHARE * case.run.steady_s
-        and (
+        if (
             fmean(ranks[number].peer_wait_s for number in group) < usual_peer_s / 2
             or fmean(ranks[number].input_wait_s for number in group) > 2 * usual_input_s + usual_peer_s / 8
         )
@@ -89,6 +90,8 @@ def _slow_reading(case: Case, groups: Groups) -> Finding | None:
     own_alone = fmean([rate for rate in rates if rate] or [math.inf])
     if own_alone > min(usual / SAME, 1.5 * own):  # they only lost the race for a storage that all share
         return None
+    if own_alone * together.samples_per_s / together.reads_per_s > CLEARLY * case.rate / len(case.run.ranks):
+        return None  # they are not slow enough to explain the run
     return _finding(slow, f"{found}, and {per_s(own_alone, 'reads')} while the others rest")
 
 
