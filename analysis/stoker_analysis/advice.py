@@ -70,7 +70,14 @@ def _about_reading(limit: Limit, record: Record) -> list[str]:
             if by_record
             else "Use larger reads (--read-size 4MiB)."
         )
-    if settings and limit == "latency" and not tried:
+    if (
+        settings
+        and dataset
+        and limit == "latency"
+        and dataset.files < 2 * record.ranks * settings.read_threads
+    ):
+        advice.append("Split the dataset into more shards: each thread needs one of its own.")
+    elif settings and limit == "latency" and not tried:
         advice.append(f"Read with more threads (--read-threads {4 * settings.read_threads}).")
     return advice
 

@@ -18,6 +18,7 @@ class Share:
     catalog: Catalog
     format: FileFormat
     extents: Sequence[Extent]
+    cut_for_threads: bool = False  # with more threads there would be more extents
 
     @property
     def small_files(self) -> bool:
@@ -35,4 +36,4 @@ class Share:
 
 def my_share(world: World, plan: RankPlan) -> Share:
     deal = Deal.load(plan.deal_file)
-    return Share(deal.catalog, format_named(deal.catalog.format), deal.share(world.rank))
+    return Share(deal.catalog, format_named(deal.catalog.format), deal.share(world.rank), deal.indexed)

@@ -26,15 +26,23 @@ SHORTEST_S, LONGEST_S = 0.4, 3.0
 class Context:
     def __init__(self, world: World, plan: ExperimentsPlan) -> None:
         self._deadline = time.monotonic() + plan.limit_s
-        self.world, self.plan, self.settings = world, plan, plan.settings
+        self.world, self.plan = world, plan
         self.share = my_share(world, plan)
         self.supply = Supply(world, plan, self.share)
+        self.settings = self.as_a_run_would(plan.settings.read_threads)
         self.source = self.supply.coldness.source(plan.settings.direct)
         self._moments: dict[tuple[str, ...], list[Experiment]] = {}
         longest_s = min(max(0.8, plan.run_s / 20), LONGEST_S, plan.limit_s / 2 / MOMENTS)
         self.moment_s = max(SHORTEST_S, min(longest_s, self.supply.seconds_left() / MOMENTS))
         self.moment_bytes = self.moment_s * plan.rank_bytes_per_s
         world.enter("working")
+
+    def as_a_run_would(self, threads: int) -> Settings:
+        """Returns the settings with the threads that a run could keep busy. Each needs an extent of its own."""
+        unlimited = self.supply.at_random or self.share.cut_for_threads
+        return self.plan.settings.with_changes(
+            read_threads=min(threads, 1024 if unlimited else len(self.share.extents))
+        )
 
     def add(self, moment: Experiment) -> Experiment:
         self._moments.setdefault((moment.name, *moment.flags), []).append(moment)

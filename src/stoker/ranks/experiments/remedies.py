@@ -14,7 +14,7 @@ from stoker.data.source import Extent, Source, connect
 from stoker.data.sources import posix
 from stoker.errors import StokerError
 from stoker.measurement import Experiment
-from stoker.ranks.experiments.context import SMALL_READ_BYTES, Context
+from stoker.ranks.experiments.context import MORE_THREADS, SMALL_READ_BYTES, Context
 from stoker.ranks.experiments.supply import in_pieces
 from stoker.ranks.experiments.timing import gain_over
 from stoker.ranks.loop import Tally, run_epoch
@@ -88,8 +88,10 @@ class Remedies:
         self._context.add(found)
 
     def more_threads(self) -> None:
-        settings = self._context.with_more_threads()
-        self._try(["--read-threads", str(settings.read_threads)], lambda: self._cold(settings))
+        threads = min(1024, MORE_THREADS * self._context.plan.settings.read_threads)
+        settings = self._context.as_a_run_would(threads)
+        if not self._world.all(settings == self._settings):
+            self._try(["--read-threads", str(threads)], lambda: self._cold(settings))
 
     def larger_reads(self) -> None:
         if settings := self._context.with_larger_reads():
