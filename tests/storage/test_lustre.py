@@ -79,7 +79,18 @@ def test_no_lock_is_dropped_once_an_ost_has_died(rig):
         wait_for(lambda: (rig.bin / "log").exists() and calls(rig, "lctl set_param"), "the first epoch")
         (rig.bin / "all-answer").unlink()
         assert running.record(status=1).error.startswith("Lustre's OST 10")
-    assert len(calls(rig, "lctl set_param")) == 1
+    assert len(calls(rig, "lctl set_param ldlm")) == 1
+
+
+@pytest.mark.parametrize("dead", [False, True])
+def test_a_dead_ost_is_deactivated_for_the_jobs_own_mount_alone_before_that_is_forced_off(rig, dead):
+    if not dead:
+        (rig.bin / "all-answer").touch()
+    rig.lustre().run()
+    assert (
+        calls(rig, "lctl set_param osc")
+        == ["lctl set_param osc.fs-OST000a-osc-ffff8f1a2b3c4000.active=0"] * dead
+    )
 
 
 def test_an_adopted_mount_is_read_in_place_and_never_unmounted(rig):

@@ -11,6 +11,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+THREADS = 128
+
 
 @contextmanager
 def _mounted(command_for, preexec_fn):
@@ -74,6 +76,10 @@ class SlowFs:
             only,
         )
         self.guard, self.free_at = threading.Lock(), 0.0
+
+    def init_with_config(self, connection, config):
+        """Lifts the kernel's limit of 12 reads at once, with which a planted latency would also be a limit on IOPS."""
+        connection.max_background = connection.congestion_threshold = THREADS
 
     def _answer(self):
         while os.path.exists(self.dead_once):
@@ -150,8 +156,8 @@ if __name__ == "__main__":
         operations,
         sys.argv[2],
         foreground=True,
-        max_threads=128,
-        max_idle_threads=128,
+        max_threads=THREADS,
+        max_idle_threads=THREADS,
         attr_timeout=60,
         entry_timeout=60,
     )

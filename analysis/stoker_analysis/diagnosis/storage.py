@@ -7,7 +7,7 @@ from stoker_analysis.diagnosis.case import CLEARLY, SAME, SATURATED, Case, Findi
 
 RETRIED_SHARE = 0.01
 LIFTED = 1.2  # a gain that repeats, and is this large, is real
-DISPLACED = 0.85  # of the rate, once small reads are added
+DISPLACED = 0.8  # of the rate, once small reads are added
 SMALL_READ_BYTES = 4096
 LARGEST_REQUEST_BYTES = 1 << 20  # that sequential reads are usually cut into
 
@@ -90,7 +90,7 @@ def _ceilings(case: Case, base: Experiment, found: str) -> list[Finding]:
     if large and base.name == "reads_only":
         size_gain = case.gain(large)
         found += f"; large reads give {size_gain:.2f} times that"
-        if size_gain > (LIFTED if large.gains[1:] else CLEARLY):
+        if size_gain > (LIFTED if large.gains[1:] else CLEARLY) and not _refuted(case, "--read-size"):
             # Reads four times as large would give four times the rate, if nothing else held them back.
             behind = [Finding(by_bytes, found, rate * size_gain)] if size_gain < 2 else []
             return [Finding("iops", found, rate), *behind]
@@ -127,6 +127,12 @@ def _ceilings(case: Case, base: Experiment, found: str) -> list[Finding]:
     if headroom < SAME:
         return [Finding("iops", found, rate)]
     return [Finding(by_bytes, found, rate), Finding("iops", found, rate * headroom)]
+
+
+def _refuted(case: Case, flag: str) -> bool:
+    """Tells whether a gain vanished when it was tried for longer, as one does that came from burst credits."""
+    tried = (each for each in case.record.experiments if flag in each.flags)
+    return any(0 < each.samples_per_s < min(1.1 * case.rate, case.needed) for each in tried)
 
 
 def _without_mixed_reads(

@@ -88,7 +88,12 @@ class Lustre(Mounted):
             root = self._root(nodes)
             if not self.path:
                 stack.enter_context(
-                    nodes.hold(_unmounted_afterwards, self.folder(nodes), self._as_root("umount"))
+                    nodes.hold(
+                        _unmounted_afterwards,
+                        self.folder(nodes),
+                        self._as_root("umount"),
+                        self._as_root("lctl"),
+                    )
                 )
                 stack.callback(nodes.show, [*self._as_root("umount"), root])
                 nodes.within(self.mount_timeout).run(self.mount_command(root))
@@ -97,7 +102,7 @@ class Lustre(Mounted):
                 nodes.call(host.require_folder, root)
             else:
                 nodes.call(host.require_type, root, "lustre")
-            nodes.call(lustre_facts.osts, root)  # so that each node knows which OSTs answer at the start
+            nodes.call(lustre_facts.note_the_start, root)
             yield Place(url=root)
 
     def furnish(self, nodes: Nodes, folder: Place) -> None:
@@ -195,14 +200,18 @@ class Lustre(Mounted):
         return nodes.hold(host.own_shared_folder, folder.url, len(nodes.chosen), f"{source}/{name}", removal)
 
 
-def _unmount(mount: str, umount: list[str]) -> None:
+def _unmount(mount: str, umount: list[str], lctl: list[str]) -> None:
     """Unmounts Lustre, by force if a server is down.
 
     A plain umount would then wait in the kernel beyond SIGKILL, and Slurm would drain the node. --force fails the
-    waiting requests. It is not the default, because it leaves the servers to evict this client.
+    waiting requests. It is not the default, because it leaves the servers to evict this client. It goes through
+    the OSTs in order, and can itself wait at a sound one for a read that a later one holds up. So the dead ones
+    are deactivated first, for this mount alone.
     """
     osts = lustre_facts.osts(mount) if host.is_mounted(mount) else lustre_facts.Osts()
-    plain: list[list[str]] = [[]] if osts.fill and not osts.silent else []
+    dead = sorted({*osts.silent, *osts.lost} - {*osts.deactivated})
+    lustre_facts.deactivate(mount, lctl, dead)
+    plain: list[list[str]] = [[]] if osts.fill and not dead else []
     for flags in [*plain, ["--force"], ["--force", "--lazy"]]:
         if host.is_mounted(mount):
             with suppress(StokerError):
@@ -210,8 +219,8 @@ def _unmount(mount: str, umount: list[str]) -> None:
 
 
 @contextmanager
-def _unmounted_afterwards(folder: str, umount: list[str]) -> Iterator[None]:
+def _unmounted_afterwards(folder: str, umount: list[str], lctl: list[str]) -> Iterator[None]:
     with mount_point(
-        folder, cleanup.Call.of(_unmount, f"{folder}/mount", umount), [*umount, "--force", "--lazy"]
+        folder, cleanup.Call.of(_unmount, f"{folder}/mount", umount, lctl), [*umount, "--force", "--lazy"]
     ):
         yield

@@ -113,6 +113,19 @@ def _instance(folder: str) -> str | None:
     return found[0] if found else None
 
 
+def note_the_start(folder: str) -> None:
+    """Learns the mount's name, and which OSTs answer, while the file system can still tell."""
+    _instance(folder)
+    osts(folder)
+
+
+def deactivate(folder: str, lctl: list[str], indexes: list[int]) -> None:
+    """Fails this mount's requests to these OSTs, those that are waiting too. Other mounts keep theirs."""
+    if indexes and (instance := _instance(folder)):
+        name, _, address = instance.rpartition("-")
+        _ask(*lctl, "set_param", *(f"osc.{name}-OST{index:04x}-osc-{address}.active=0" for index in indexes))
+
+
 class Client(Frozen):
     """These are the settings of this node's client, which any user may read."""
 
