@@ -54,22 +54,28 @@ def _family(record: Record) -> str:
     return storage.traits.advice_family or (storage.mount.type.partition(".")[0] if storage.mount else "")
 
 
+def _tried(record: Record, flag: str) -> bool:
+    """Tells whether a remedy was measured. If it helped, it is among the fixes, and needs no advice."""
+    return any(flag in each.flags and each.samples_per_s for each in record.experiments)
+
+
+def _large_reads_gain_nothing(record: Record) -> bool:
+    return any(
+        each.name == "large_reads" and each.gains and min(each.gains) < 1.1 for each in record.experiments
+    )
+
+
 def _about_reading(limit: Limit, record: Record) -> list[str]:
     settings, dataset = record.settings, record.dataset
     advice = []
-    tried = any(
-        experiment.gains for experiment in record.experiments
-    )  # then those that help are among the fixes
     small_files = dataset and dataset.bytes < SMALL_FILE_BYTES * dataset.files
     if small_files and limit in ("iops", "metadata", "latency", "throttling"):
         advice.append(PACK)
-    elif settings and limit == "iops" and not tried:
-        by_record = settings.shuffle == "records"
-        advice.append(
-            "Shuffle by file with a buffer (--shuffle files)."
-            if by_record
-            else "Use larger reads (--read-size 4MiB)."
-        )
+    elif settings and limit == "iops" and settings.shuffle == "records":
+        if not _tried(record, "--shuffle"):
+            advice.append("Shuffle by file with a buffer (--shuffle files).")
+    elif limit == "iops" and not _tried(record, "--read-size") and not _large_reads_gain_nothing(record):
+        advice.append("Use larger reads (--read-size 4MiB).")
     if (
         settings
         and dataset
@@ -77,7 +83,7 @@ def _about_reading(limit: Limit, record: Record) -> list[str]:
         and dataset.files < 2 * record.ranks * settings.read_threads
     ):
         advice.append("Split the dataset into more shards: each thread needs one of its own.")
-    elif settings and limit == "latency" and not tried:
+    elif settings and limit == "latency" and not _tried(record, "--read-threads"):
         advice.append(f"Read with more threads (--read-threads {4 * settings.read_threads}).")
     return advice
 
@@ -114,7 +120,7 @@ def advice_for(limit: Limit, record: Record) -> list[str]:
         limit in ("bandwidth", "iops", "latency", "metadata")
         and record.storage.traits.location != "nodes"
         and not on_disk
-        and not any("--storage" in experiment.flags for experiment in record.experiments)
+        and not _tried(record, "--storage")
     ):
         advice.append(STAGE)
     return advice

@@ -1,4 +1,4 @@
-"""Each planted cause once. `benchmarks.diagnosis` counts how often each is named."""
+"""Each cause, planted severely. The mild ones are in test_worlds.py."""
 
 import pytest
 
@@ -9,7 +9,7 @@ from tests.analysis import records
 from tests.support import run, write_shards
 from tests.support.causes import CAUSES, STARVED, verdict_of
 
-# For each limit, words of its evidence and of its advice.
+# For each limit, words of its evidence and of its advice or its fix.
 WORDS = {
     "bandwidth": ("large reads give", "fully busy takes about"),
     "iops": ("reading alone gives", "IOPS"),
@@ -30,7 +30,8 @@ def test_a_planted_cause_is_named_with_evidence_and_advice(cause, disk, tmp_path
         assert verdict.advice == []
     else:
         evidence, advice = WORDS[verdict.limit]
-        assert evidence in verdict.evidence[1] and advice in " ".join(verdict.advice)
+        remedies = [*verdict.advice, *(" ".join(fix.flags) for fix in verdict.fixes)]
+        assert evidence in verdict.evidence[1] and advice in " ".join(remedies)
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +69,29 @@ def test_with_no_experiments_the_cause_is_unknown_and_not_a_guess(starved):
 )
 def test_the_storage_is_blamed_only_when_nothing_else_explains_the_run(starved, changes, limit):
     assert diagnose(with_rates(starved, **changes)).limit == limit
+
+
+@pytest.mark.parametrize(
+    ("kept", "small_beside", "small_alone", "limits"),
+    [
+        (0.53, 0.69, 0.95, ["iops"]),  # as measured on a capped disk, with the small reads alone 5% low
+        (0.75, 0.69, 1.4, ["bandwidth", "iops"]),
+        (0.75, 2, 40, ["bandwidth"]),
+    ],
+)
+def test_small_reads_point_to_iops_only_if_they_took_the_operations(
+    starved, kept, small_beside, small_alone, limits
+):
+    """The small reads' rates are multiples of the control's reads, each of which is of 64 kB."""
+    rate = starved.measurement.steady_samples_per_s
+    usual = {"seconds": 2, "samples_per_s": rate, "bytes_per_s": 64_000 * rate, "reads_per_s": rate}
+    experiments = [
+        Experiment(name="reads_only", **usual),
+        Experiment(name="more_threads", gains=[1], **usual),
+        Experiment(name="mixed_reads", gains=[kept], small_reads_per_s=small_beside * rate, **usual),
+        Experiment(name="small_reads", **usual | {"reads_per_s": small_alone * rate}),
+    ]
+    assert [each.limit for each in diagnose(starved.with_changes(experiments=experiments)).limits] == limits
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Runs with one cause planted in each, by real limits. The tests run each once, and a benchmark ten times."""
+"""Runs with one cause planted in each, by real limits."""
 
 import shutil
 import tempfile

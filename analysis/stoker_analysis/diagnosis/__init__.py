@@ -64,7 +64,7 @@ def _findings(case: Case) -> list[Finding]:
         return [Finding("unknown", "no follow-up experiments were run, so nothing points to a cause")]
     findings = [
         *filter(None, [clients.between_ranks(case), clients.processors(case)]),
-        *storage.storage_limits(case),
+        *([] if clients.reading_fills_a_core(case) else storage.storage_limits(case)),
     ]
     known = sorted(
         (each for each in findings if each.limit != "unknown"), key=lambda each: each.samples_per_s or 0

@@ -55,6 +55,17 @@ def after_the_reader(case: Case) -> Finding | None:
     return None
 
 
+def reading_fills_a_core(case: Case) -> bool:
+    """Tells whether reading alone was held back by the CPU, and so says nothing of the storage's limits."""
+    cached, reads = case.tried.get("cached"), case.tried["reads_only"]
+    if not cached or not cached.samples_per_s < CLEARLY * reads.samples_per_s < 4 * case.rate:
+        return False
+    if not case.settings.decode and cached.samples_per_s < SAME * reads.samples_per_s:
+        return True
+    # On a crowded node a rank gets less than a core, even when it reads from memory.
+    return reads.cpu_busy > min(A_WHOLE_CORE, 0.6 * cached.cpu_busy or 1)
+
+
 def processors(case: Case) -> Finding | None:
     """Finds a limit in the CPUs, or one that lies close behind the storage's."""
     cached, reads = case.tried.get("cached"), case.tried.get("reads_only")
@@ -72,8 +83,8 @@ def processors(case: Case) -> Finding | None:
         or adds_up
     ):
         return Finding(limit, both, cached.samples_per_s)
-    if reads.cpu_busy > A_WHOLE_CORE and cached.samples_per_s < CLEARLY * reads.samples_per_s < 4 * case.rate:
-        return Finding(limit, f"{both}, which keeps a core busy too", 0.99 * reads.samples_per_s)
+    if reading_fills_a_core(case):
+        return Finding(limit, f"{both}: the reading itself is held back by the CPU", reads.samples_per_s)
     busiest = max((load.cpu_busy for load in case.run.loads), default=0)
     if case.is_enough(reads) and busiest > SATURATED and not reads.reread:
         return Finding(limit, f"{both}, but together they keep a node's CPUs {busiest:.0%} busy", case.rate)

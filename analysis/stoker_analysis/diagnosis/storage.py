@@ -116,17 +116,22 @@ def _ceilings(case: Case, base: Experiment, found: str) -> list[Finding]:
     at_the_disks_limit = small.reads_per_s / SAME < on_disks < small.reads_per_s * SAME
     if request_bytes > max(LARGEST_REQUEST_BYTES, 2 * case.settings.read_bytes) and not at_the_disks_limit:
         return [Finding(by_bytes, f"{found}: they pay for seeks, which the run's reads do not", rate)]
-    # The small reads took their share of all the operations, and the usual ones had the rest.
-    share_left = max(0.2, 1 - mixed.small_reads_per_s / small.reads_per_s)
-    headroom = (
-        kept
-        * mixed.bytes_per_s
-        / (mixed.bytes_per_s + mixed.small_reads_per_s * SMALL_READ_BYTES)
-        / share_left
-    )
-    if headroom < SAME:
+    if mixed.small_reads_per_s < (1 - DISPLACED) * small.reads_per_s:
+        return [Finding(by_bytes, f"{found}: operations were to spare", rate)]
+    if (headroom := _operations_headroom(kept, mixed, small)) < SAME:
         return [Finding("iops", found, rate)]
     return [Finding(by_bytes, found, rate), Finding("iops", found, rate * headroom)]
+
+
+def _operations_headroom(kept: float, mixed: Experiment, small: Experiment) -> float:
+    """Returns the least rate that the IOPS allow, over the control's.
+
+    The small reads took their share of all the operations, and the usual ones had the rest. That rest is a
+    difference of two noisy rates, so it is taken at its largest.
+    """
+    share_left = max(0.2, 1 - mixed.small_reads_per_s / (1.1 * small.reads_per_s))
+    usual_share = mixed.bytes_per_s / (mixed.bytes_per_s + mixed.small_reads_per_s * SMALL_READ_BYTES)
+    return kept * usual_share / share_left
 
 
 def _refuted(case: Case, flag: str) -> bool:
