@@ -136,7 +136,7 @@ class Measurement(Frozen):
 
     @property
     def sample_bytes(self) -> float | None:
-        """Returns a sample's mean size. Without a whole epoch, the reads in hand at the end make it a little high."""
+        """Returns a sample's mean size. Without a whole epoch, the reads in hand at the end blur it a little."""
         if whole := [epoch for epoch in self.epochs if epoch.complete and epoch.samples]:
             return sum(epoch.bytes for epoch in whole) / sum(epoch.samples for epoch in whole)
         return self.bytes_read / (self.reads.samples or self.samples) if self.samples else None

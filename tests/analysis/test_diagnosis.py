@@ -41,14 +41,14 @@ def starved(tmp_path_factory):
     return run(folder / "out", "--data", folder / "data", *STARVED, "--step-time=1e-6", "--no-experiments")
 
 
-def with_rates(record, network_share=0, **multiples):
+def with_rates(record, network_share=0, cpu_busy=0, **multiples):
     """The record as if each experiment had run at this multiple of the run's own rate."""
     rate = record.measurement.steady_samples_per_s
     names = {"reads_only": 1, "more_threads": 1, "large_reads": 1, "opens_only": 99, "cached": 9, **multiples}
     rates = ["samples_per_s", "bytes_per_s", "reads_per_s", "opens_per_s"]
     experiments = [Experiment(name=n, seconds=2, **dict.fromkeys(rates, rate * m)) for n, m in names.items()]
-    idle = dict.fromkeys(["cpu_busy", "disk_bytes_per_s", "disk_reads_per_s", "disk_busy"], 0)
-    loads = [NodeLoad(node="n", network_bytes_per_s=1e9 * network_share, **idle)]
+    idle = dict.fromkeys(["disk_bytes_per_s", "disk_reads_per_s", "disk_busy"], 0)
+    loads = [NodeLoad(node="n", cpu_busy=cpu_busy, network_bytes_per_s=1e9 * network_share, **idle)]
     measurement = record.measurement.with_changes(loads=loads)
     return record.with_changes(experiments=experiments, measurement=measurement, node_network_bytes_per_s=1e9)
 
@@ -63,6 +63,8 @@ def test_with_no_experiments_the_cause_is_unknown_and_not_a_guess(starved):
         ({}, "bandwidth"),
         ({"network_share": 0.95}, "network"),
         ({"cached": 1.1}, "client"),
+        ({"cpu_busy": 1, "cached": 3, "reads_only": 2, "more_threads": 2}, "client"),
+        ({"cpu_busy": 1, "cached": 27, "reads_only": 2, "more_threads": 2}, "unknown"),
         ({"reads_only": 3, "more_threads": 3}, "unknown"),
         ({"reads_only": 20, "more_threads": 20}, "unknown"),
     ],
@@ -76,19 +78,20 @@ def test_the_storage_is_blamed_only_when_nothing_else_explains_the_run(starved, 
     [
         (0.53, 0.69, 0.95, ["iops"]),  # as measured on a capped disk, with the small reads alone 5% low
         (0.75, 0.69, 1.4, ["bandwidth", "iops"]),
-        (0.75, 2, 40, ["bandwidth"]),
+        (0.75, 1, 40, ["bandwidth"]),
     ],
 )
 def test_small_reads_point_to_iops_only_if_they_took_the_operations(
     starved, kept, small_beside, small_alone, limits
 ):
-    """The small reads' rates are multiples of the control's reads, each of which is of 64 kB."""
+    """The small reads' rates are multiples of the control's reads, each of which is of 16 kB."""
     rate = starved.measurement.steady_samples_per_s
-    usual = {"seconds": 2, "samples_per_s": rate, "bytes_per_s": 64_000 * rate, "reads_per_s": rate}
+    usual = {"seconds": 2, "samples_per_s": rate, "bytes_per_s": 16_000 * rate, "reads_per_s": rate}
+    mixed = {"bytes_per_s": (kept * 16_000 - small_beside * 4096) * rate}
     experiments = [
         Experiment(name="reads_only", **usual),
         Experiment(name="more_threads", gains=[1], **usual),
-        Experiment(name="mixed_reads", gains=[kept], small_reads_per_s=small_beside * rate, **usual),
+        Experiment(name="mixed_reads", gains=[kept], small_reads_per_s=small_beside * rate, **usual | mixed),
         Experiment(name="small_reads", **usual | {"reads_per_s": small_alone * rate}),
     ]
     assert [each.limit for each in diagnose(starved.with_changes(experiments=experiments)).limits] == limits

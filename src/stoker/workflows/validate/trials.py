@@ -55,12 +55,14 @@ class Trials:
     def _learn_sample_size(self, trial: PreparedRun, measured: Measurement) -> None:
         settings, found = trial.settings, measured.sample_bytes or self.sample_bytes
         in_hand_bytes = trial.allocation.ranks * settings.read_threads * settings.read_bytes
+        # What the readers held when the trial ended blurs the size that was found, most often upwards.
+        blur = 0 if measured.epochs[0].complete else in_hand_bytes / max(1, measured.bytes_read)
         if trial.deal.samples:
             self.sample_bytes = trial.dataset.bytes / trial.deal.samples
-        elif measured.epochs[0].complete or measured.bytes_read > 10 * in_hand_bytes:
+        elif blur > 0.1:
+            self.sample_bytes = min(self.sample_bytes, 1.1 * found)
+        elif abs(found / self.sample_bytes - 1) > blur:
             self.sample_bytes = found
-        else:  # what the readers still held makes the size that was found too high
-            self.sample_bytes = min(self.sample_bytes, found)
         certain = trial.deal.samples or measured.reads.samples >= ENOUGH_SAMPLES
         ratio = MEASURED_RATIO if certain else GLIMPSED_RATIO
         require_fitting_samples(self.sample_bytes, ratio, trial.workload, settings)
