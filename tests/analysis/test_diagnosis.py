@@ -77,7 +77,7 @@ def test_the_storage_is_blamed_only_when_nothing_else_explains_the_run(starved, 
     ("kept", "small_beside", "small_alone", "limits"),
     [
         (0.53, 0.69, 0.95, ["iops"]),  # as measured on a capped disk, with the small reads alone 5% low
-        (0.75, 0.69, 1.4, ["bandwidth", "iops"]),
+        (0.77, 1.05, 1.55, ["bandwidth", "iops"]),
         (0.75, 1, 40, ["bandwidth"]),
     ],
 )

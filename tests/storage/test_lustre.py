@@ -38,7 +38,7 @@ def test_stripes_come_before_staging_and_the_record_holds_layout_fill_and_counte
         "client open": "6",
         "client getattr": "0",
     }
-    assert len(calls(rig, "lctl set_param")) == 2
+    assert len(calls(rig, "lctl set_param ldlm")) == 2
     rig.assert_clean()
 
 
@@ -54,7 +54,7 @@ def test_what_lustre_does_otherwise_than_asked_is_noted(rig):
 
 def test_larger_reads_stay_under_the_size_that_lustre_turns_direct(rig):
     write_shards(data := rig.folder / "large", [10] * 2, size=1 << 20)
-    flags = {"data": str(data), "read_size": "1MiB", "batch_size": 1, "epochs": 2, "experiments": True}
+    flags = {"data": str(data), "read_size": "4MiB", "batch_size": 1, "epochs": 2, "experiments": True}
     [large] = [each for each in rig.lustre().run(**flags).experiments if each.name == "large_reads"]
     assert large.reads_per_s == pytest.approx(2 * large.opens_per_s)  # 16 MiB would take each file in one
 

@@ -5,11 +5,16 @@ from collections import Counter
 import psutil
 import pytest
 
+from stoker.data import manifest
 from tests.support import report, run, stoker
 from tests.support.slowfs import slow_mount
 
 FILE_BYTES = 16 << 20
 SHORT = ["--workload=unet3d", "--batch-size=1", "--step-time=0.3", "--duration=1", "--read-threads=1"]
+
+
+def samples_in(log):
+    return [name for name in log.read_text().split() if not name.endswith(manifest.FILE_NAME)]
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +33,7 @@ def vast(tmp_path_factory):
         def run_on_it(out, *flags, **options):
             log.write_text("")
             flags = [f"--site={site}", "--storage=nas", f"--data={mount}", *SHORT, "--no-experiments", *flags]
-            return run(out, *flags, **options), list(dict.fromkeys(log.read_text().split()))
+            return run(out, *flags, **options), list(dict.fromkeys(samples_in(log)))
 
         yield run_on_it
 
@@ -68,7 +73,7 @@ def test_runs_use_up_the_unread_files_and_then_take_those_read_longest_ago(tmp_p
         while len(read) < 36:
             log.write_text("")
             run(tmp_path / f"out-{len(read)}", f"--data={mount}", *SHORT, "--no-experiments")
-            read += dict.fromkeys(log.read_text().split())
+            read += dict.fromkeys(samples_in(log))
     assert len(set(read[:30])) == 30 and read[30:36] == read[:6]
 
 
@@ -83,5 +88,5 @@ def test_eviction_does_not_open_small_files_and_the_report_says_that_their_metad
     )
     with slow_mount(data, open_log=str(log := tmp_path / "opens")) as mount:
         run(tmp_path / "out", f"--data={mount}", "--batch-size=2", "--step-time=0.05", "--no-experiments")
-    assert Counter(Counter(log.read_text().split()).values()) == {1: 60}
+    assert Counter(Counter(samples_in(log)).values()) == {1: 60}
     assert "warm metadata" in report(tmp_path / "out")["caveats"]

@@ -86,7 +86,7 @@ def processors(case: Case) -> Finding | None:
     if reading_fills_a_core(case):
         return Finding(limit, f"{both}: the reading itself is held back by the CPU", reads.samples_per_s)
     busiest = max((load.cpu_busy for load in case.run.loads), default=0)
-    takes_much_cpu = cached.samples_per_s < 5 * case.rate  # or else other programs fill the CPUs
+    takes_much_cpu = cached.samples_per_s < 10 * case.rate  # or else other programs fill the CPUs
     if case.is_enough(reads) and busiest > SATURATED and takes_much_cpu and not reads.reread:
         return Finding(limit, f"{both}, but together they keep a node's CPUs {busiest:.0%} busy", case.rate)
     return None
