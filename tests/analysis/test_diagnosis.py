@@ -73,6 +73,32 @@ def test_the_storage_is_blamed_only_when_nothing_else_explains_the_run(starved, 
     assert diagnose(with_rates(starved, **changes)).limit == limit
 
 
+@pytest.mark.parametrize(("cached", "limits"), [(1.4, ["bandwidth", "decode"]), (2, ["bandwidth"])])
+def test_decoding_is_a_second_limit_only_if_it_lies_close(starved, cached, limits):
+    record = with_rates(
+        starved.with_changes(settings=starved.settings.with_changes(decode=True)), cached=cached
+    )
+    assert [each.limit for each in diagnose(record).limits] == limits
+
+
+@pytest.mark.parametrize(
+    ("large_reads", "reread", "is_a_fix"), [(1, False, True), (1, True, False), (3, True, True)]
+)
+def test_a_remedy_that_outran_the_bandwidth_on_data_read_before_is_no_fix(
+    starved, large_reads, reread, is_a_fix
+):
+    record, rate = with_rates(starved, large_reads=large_reads), starved.measurement.steady_samples_per_s
+    remedy = Experiment(
+        name="remedy",
+        flags=["--shuffle", "files"],
+        seconds=2,
+        samples_per_s=1.4 * rate,
+        gains=[1.4],
+        reread=reread,
+    )
+    assert bool(diagnose(record.with_changes(experiments=[*record.experiments, remedy])).fixes) == is_a_fix
+
+
 @pytest.mark.parametrize(
     ("kept", "small_beside", "small_alone", "limits"),
     [

@@ -31,19 +31,22 @@ def test_a_slow_node_is_named_by_its_host_name(large_disk):
 
 
 def test_two_limits_that_lie_close_are_both_given(large_disk):
-    with built(World(("bandwidth", "decode"), ranks=1, threads=1, second=0.8), large_disk) as here:
+    """Neither limit is the CPU's, which the other tests' load would move after it was planted."""
+    with built(World(("bandwidth", "iops"), ranks=1, second=1.15), large_disk) as here:
         verdict = diagnose(record := here.run())
-    assert {each.limit for each in verdict.limits} == {"bandwidth", "decode"}, record.experiments
-    assert verdict.limits[0].limit == verdict.limit
+    assert [each.limit for each in verdict.limits] == ["iops", "bandwidth"], record.experiments
 
 
-def test_the_best_fix_gives_its_rate_when_it_is_run_again(large_disk):
-    with built(World(("iops",), 0.4, ranks=1, records=True, bytes_per_s=20e6), large_disk) as here:
-        verdict = diagnose(record := here.run())
-        assert ["--shuffle", "files"] in [fix.flags for fix in verdict.fixes], record.experiments
-        again = here.run(*verdict.fixes[0].flags, "--no-experiments").measurement
-    assert again.steady_samples_per_s == pytest.approx(verdict.fixes[0].samples_per_s, rel=0.2)
-    assert verdict.fixes[0].gain > 1.15
+def test_the_best_fix_gives_its_rate_when_it_is_run_again(disk, tmp_path):
+    stoker("data", "make", data := disk.path / tmp_path.name, "--files=4", "--samples-per-file=200")
+    disk.limit(read_iops=200)
+    flags = [f"--data={data}", "--shuffle=records", "--batch-size=8", "--step-time=0.02", "--read-threads=4"]
+    verdict = diagnose(record := run(tmp_path / "out", *flags, preexec_fn=disk.inside))
+    assert ["--shuffle", "files"] in [fix.flags for fix in verdict.fixes], record.experiments
+    best = verdict.fixes[0]
+    again = run(tmp_path / "again", *flags, *best.flags, "--no-experiments", preexec_fn=disk.inside)
+    assert again.measurement.steady_samples_per_s == pytest.approx(best.samples_per_s, rel=0.2)
+    assert best.gain > 1.15
 
 
 @pytest.fixture

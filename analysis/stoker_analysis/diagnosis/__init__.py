@@ -50,7 +50,7 @@ def diagnose(record: Record) -> Verdict:
         cause=first.cause,
         limits=[LimitRate(limit=limit, samples_per_s=rate) for limit, rate in limits.items()],
         evidence=evidence + _against_limits(record),
-        fixes=[] if record.quiet else fixes_of(case),
+        fixes=[] if record.quiet else fixes_of(case, limits),
         advice=[first.advice] if first.advice else advice_for(first.limit, record),
     )
 
