@@ -29,18 +29,19 @@ def key_figures(record: Record) -> dict[str, str]:
     }
 
 
-def _fix_text(fix: Fix) -> str:
+def _fix_text(fix: Fix, gpus: int) -> str:
     text = f"{shlex.join(fix.flags)}: {fix.gain:.2f} times the rate, or {format_number(fix.samples_per_s)} samples/s"
-    text += ", which feeds the GPUs." if fix.feeds else "."
+    text += f", which feeds {count(gpus, 'GPU')}." if fix.feeds else "."
     return text + (
         " It was tried on data that a cache may have held, so it may give less." if fix.reread else ""
     )
 
 
-def verdict_sections(verdict: Verdict) -> list[Section]:
+def verdict_sections(verdict: Verdict, gpus: int) -> list[Section]:
+    """The fixes were tried on this many GPUs, which in a validation can be fewer than were asked for."""
     found = {
         f"Why (limit: {verdict.limit})": verdict.evidence,
-        "What to change: fixes that were measured": [_fix_text(fix) for fix in verdict.fixes],
+        "What to change: fixes that were measured": [_fix_text(fix, gpus) for fix in verdict.fixes],
         "What to change: advice that was not measured": verdict.advice,
     }
     return [Section(title, [Bullets(items)], [Bullets(items)]) for title, items in found.items() if items]

@@ -27,8 +27,8 @@ def record_page(record: Record, darshan: Summary | None) -> Page:
     answer, tone = headline.answer(record, verdict)
     caveats = headline.caveats(record) + (darshan_caveats(darshan) if darshan else [])
     figures = run.key_figures(record)
-    lead = run.verdict_sections(verdict.with_changes(advice=[]))
-    advice = run.verdict_sections(verdict.with_changes(evidence=[], fixes=[]))
+    lead = run.verdict_sections(verdict.with_changes(advice=[]), record.ranks)
+    advice = run.verdict_sections(verdict.with_changes(evidence=[], fixes=[]), record.ranks)
     measured = [
         run.time_section(record),
         run.timeline_section(record),

@@ -82,7 +82,7 @@ def validation_sections(record: Record, validation: Validation) -> list[Section]
             objections,
             objections,
         ),
-        *verdict_sections(validation.verdict),
+        *verdict_sections(validation.verdict, record.ranks),
         _trials(record, validation),
         Section("MLPerf Storage's run rules", [*notice, rules] if notice else [], notice),
     ]
