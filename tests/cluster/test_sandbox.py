@@ -2,7 +2,7 @@ import pytest
 
 from stoker.cluster.sandbox import MAX_NODES
 from stoker.record import load_record
-from tests.support import ROOT, stoker
+from tests.support import ROOT, sandbox, stoker
 
 MAIN_JOB = """
 sbatch --wait --nodes=8 --ntasks-per-node=1 --output=job.log "$JOBS/resnet50_beeond.sbatch" \
@@ -55,3 +55,12 @@ def test_the_sandbox_has_two_nodes_unless_told_otherwise(flags, names):
 def test_a_number_of_nodes_out_of_range_is_refused(nodes):
     assert f"1 to {MAX_NODES} nodes" in stoker("sandbox", f"--nodes={nodes}", "--", "true", status=2).stderr
     assert f"up to {MAX_NODES}." in stoker("sandbox", "--help").stdout
+
+
+def test_ranks_keep_their_shared_memory_from_those_of_another_sandbox(tmp_path):
+    """Both would call it by the same name, and a rank would crash on the other's messages."""
+    (tmp_path / "rank.py").write_text("from mpi4py import MPI; print(open('/proc/self/maps').read())")
+    done = sandbox('echo "$STOKER_SANDBOX"; srun --mpi=pmix --nodes=1 --ntasks=2 python rank.py', tmp_path)
+    folder, *words = done.stdout.split()
+    segments = [word for word in words if "vader_segment" in word]
+    assert segments and all(each.startswith(folder) for each in segments)
