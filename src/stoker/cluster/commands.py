@@ -43,8 +43,22 @@ def stop(process: "subprocess.Popen[bytes]", grace_s: float = 3) -> None:
             process.wait(grace_s)
 
 
+class _Terminated(StokerError):
+    """Something other than its time limit sent a command SIGTERM."""
+
+
 def run(argv: Sequence[str], timeout_s: float = 60, env: Mapping[str, str] | None = None) -> str:
-    """Returns standard output, or raises a StokerError that quotes the command's last lines."""
+    """Returns standard output, or raises a StokerError that quotes the command's last lines.
+
+    Slurm ends a job by signalling all its processes, so a command of a clean-up that this ends is run again.
+    """
+    for _ in range(2 if signals.is_shielded() else 0):
+        with contextlib.suppress(_Terminated):
+            return _run_once(argv, timeout_s, env)
+    return _run_once(argv, timeout_s, env)
+
+
+def _run_once(argv: Sequence[str], timeout_s: float, env: Mapping[str, str] | None) -> str:
     # These are files, because a daemon that the command leaves behind would hold a pipe open for ever.
     with (
         tempfile.TemporaryFile("w+", errors="replace") as output,
@@ -72,4 +86,5 @@ def run(argv: Sequence[str], timeout_s: float = 60, env: Mapping[str, str] | Non
         errors.seek(0)
         ending = f"did not end in {timeout_s:g} s" if status is None else f"exited with {status}"
         last_lines = output.read().strip().splitlines()[-4:] + errors.read().strip().splitlines()[-4:]
-        raise StokerError("\n  ".join([f"`{shlex.join(argv)}` {ending}", *last_lines]))
+        failure = _Terminated if status in (-signal.SIGTERM, 128 + signal.SIGTERM) else StokerError
+        raise failure("\n  ".join([f"`{shlex.join(argv)}` {ending}", *last_lines]))

@@ -59,6 +59,10 @@ def shielded() -> Iterator[None]:
         _shields.pop()
 
 
+def is_shielded() -> bool:
+    return bool(_shields)
+
+
 @contextmanager
 def as_if_cancelled() -> Iterator[None]:
     """Makes other threads' waits give up."""
