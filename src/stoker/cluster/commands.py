@@ -44,7 +44,7 @@ def stop(process: "subprocess.Popen[bytes]", grace_s: float = 3) -> None:
 
 
 class _Terminated(StokerError):
-    """Something other than its time limit sent a command SIGTERM."""
+    """A command failed while the job was being signalled."""
 
 
 def run(argv: Sequence[str], timeout_s: float = 60, env: Mapping[str, str] | None = None) -> str:
@@ -70,7 +70,7 @@ def _run_once(argv: Sequence[str], timeout_s: float, env: Mapping[str, str] | No
             )
         except OSError as error:
             raise StokerError(f"cannot run {argv[0]}: {error.strerror}") from None
-        deadline = time.monotonic() + timeout_s
+        deadline, signals_before = time.monotonic() + timeout_s, len(signals.received())
         try:
             while process.poll() is None and time.monotonic() < deadline:
                 signals.raise_if_cancelled()
@@ -86,5 +86,7 @@ def _run_once(argv: Sequence[str], timeout_s: float, env: Mapping[str, str] | No
         errors.seek(0)
         ending = f"did not end in {timeout_s:g} s" if status is None else f"exited with {status}"
         last_lines = output.read().strip().splitlines()[-4:] + errors.read().strip().splitlines()[-4:]
-        failure = _Terminated if status in (-signal.SIGTERM, 128 + signal.SIGTERM) else StokerError
+        # A script whose child got the signal first may exit with any status.
+        signalled = status is not None and len(signals.received()) > signals_before
+        failure = _Terminated if signalled or status == -signal.SIGTERM else StokerError
         raise failure("\n  ".join([f"`{shlex.join(argv)}` {ending}", *last_lines]))

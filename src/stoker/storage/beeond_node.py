@@ -27,8 +27,9 @@ def _command_lines(text: str) -> dict[int, list[str]]:
     found = {}
     for pid in psutil.pids():
         with suppress(psutil.Error):
-            if any(text in word for word in psutil.Process(pid).cmdline()):
-                found[pid] = psutil.Process(pid).cmdline()
+            words = psutil.Process(pid).cmdline()
+            if any(text in word for word in words):
+                found[pid] = words
     return found
 
 
