@@ -20,6 +20,7 @@ FLAT_OUT = ["--step-time=0", "--cache=warm", "--no-experiments"]
 def fio_rate(data, read_size):
     words = ["fio", "--name=peer", f"--opendir={data}", "--rw=read", f"--bs={read_size}", "--ioengine=psync"]
     words += ["--invalidate=0", "--fadvise_hint=0", "--readonly", "--openfiles=1", f"--loops={EPOCHS}"]
+    words += ["--iomem=mmap"]  # with its usual, unaligned buffer, fio is a fifth as fast on some EPYCs
     done = command(*words, "--file_service_type=sequential", "--output-format=json")
     return json.loads(done.stdout[done.stdout.index("{") :])["jobs"][0]["read"]["bw_bytes"]
 
