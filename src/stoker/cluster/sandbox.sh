@@ -9,6 +9,7 @@ shift
 mapfile -t nodes < <(seq --format=n%g "$count")
 export SLURM_CONF=$dir/slurm.conf
 mkdir -p "$dir"/{state,dev,local,shared,shm,var/tmp}
+mount -t tmpfs shm "$dir/shm"  # before the nodes get mounts of their own
 
 ip link set lo up
 ip addr add 127.0.0.2/8 dev lo  # getaddrinfo wants an address other than 127.0.0.1
@@ -68,7 +69,6 @@ done
 export OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_pml=ob1 OMPI_MCA_mpi_yield_when_idle=1
 export OMPI_MCA_plm=^rsh  # that launcher would need ssh
 # Open MPI names its shared memory and its folders by host, job and process, and those are the same in every sandbox.
-mount -t tmpfs shm "$dir/shm"
 export OMPI_MCA_{btl_vader_backing_directory,btl_sm_backing_directory,orte_tmpdir_base}="$dir/shm"
 "$@"
 while squeue --noheader --format='%T %r' | grep -qE '^(RUNNING|COMPLETING)|^PENDING (None|Resources|Priority|Dependency)$'; do
