@@ -35,6 +35,7 @@ def test_two_limits_that_lie_close_are_both_given(large_disk):
     with built(World(("bandwidth", "iops"), ranks=1, second=1.15), large_disk) as here:
         verdict = diagnose(record := here.run())
     assert [each.limit for each in verdict.limits] == ["iops", "bandwidth"], record.experiments
+    assert verdict.limits[0].limit == verdict.limit
 
 
 def test_the_best_fix_gives_its_rate_when_it_is_run_again(disk, tmp_path):

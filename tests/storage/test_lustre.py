@@ -39,6 +39,7 @@ def test_stripes_come_before_staging_and_the_record_holds_layout_fill_and_counte
         "client getattr": "0",
     }
     assert len(calls(rig, "lctl set_param ldlm")) == 2
+    assert len(calls(rig, "lctl set_param")) == 3  # the third deactivates the OST that does not answer
     rig.assert_clean()
 
 

@@ -26,9 +26,7 @@ def plant():
             with one_at_a_time:
                 # The input runs ahead of the steps. It keeps to one timetable on all ranks, since a rank
                 # that started a little early would wait that much for the others in every step.
-                if (
-                    time.time() > due[0] + 3 * DELAY_S
-                ):  # the machine stalled, which must not use up the delays
+                if time.time() > due[0] + 3 * DELAY_S:  # a stall must not use up the delays
                     due[0] = time.time()
                 due[0] = due[0] + seconds if part in ("read", "decode", "copy") else time.time() + seconds
                 time.sleep(max(0, due[0] - time.time()))
