@@ -73,7 +73,7 @@ def test_the_storage_is_blamed_only_when_nothing_else_explains_the_run(starved, 
     assert diagnose(with_rates(starved, **changes)).limit == limit
 
 
-@pytest.mark.parametrize(("cached", "limits"), [(1.4, ["bandwidth", "decode"]), (2, ["bandwidth"])])
+@pytest.mark.parametrize(("cached", "limits"), [(1.4, ["bandwidth", "decode"]), (1.9, ["bandwidth", "decode"]), (2.1, ["bandwidth"])])
 def test_decoding_is_a_second_limit_only_if_it_lies_close(starved, cached, limits):
     record = with_rates(
         starved.with_changes(settings=starved.settings.with_changes(decode=True)), cached=cached
@@ -119,6 +119,25 @@ def test_small_reads_point_to_iops_only_if_they_took_the_operations(
         Experiment(name="more_threads", gains=[1], **usual),
         Experiment(name="mixed_reads", gains=[kept], small_reads_per_s=small_beside * rate, **usual | mixed),
         Experiment(name="small_reads", **usual | {"reads_per_s": small_alone * rate}),
+    ]
+    assert [each.limit for each in diagnose(starved.with_changes(experiments=experiments)).limits] == limits
+
+
+@pytest.mark.parametrize(
+    ("request_bytes", "limits"),
+    [((128e3, 1e6), ["iops", "bandwidth"]), ((128e3, 128e3), ["iops"]), ((0, 0), ["iops"])],
+)
+def test_large_reads_that_gain_little_show_the_bandwidth_only_if_they_reached_the_disk_whole(
+    starved, request_bytes, limits
+):
+    rate = starved.measurement.steady_samples_per_s
+    usual = {"seconds": 2, "samples_per_s": rate, "bytes_per_s": 128e3 * rate, "reads_per_s": rate}
+    experiments = [
+        Experiment(name="reads_only", disk_request_bytes=request_bytes[0], **usual),
+        Experiment(name="more_threads", gains=[1], **usual),
+        Experiment(name="large_reads", gains=[1.05], disk_request_bytes=request_bytes[1], **usual),
+        Experiment(name="mixed_reads", gains=[0.45], small_reads_per_s=0.55 * rate, **usual),
+        Experiment(name="small_reads", **usual),
     ]
     assert [each.limit for each in diagnose(starved.with_changes(experiments=experiments)).limits] == limits
 

@@ -10,7 +10,7 @@ from stoker_analysis.diagnosis.fixes import fixes_of
 from stoker_analysis.diagnosis.stragglers import straggler
 from stoker_analysis.words import CAUSES, count, percent, percent_against
 
-CLOSE = 1.6  # times the run's rate, for a second limit to be worth naming
+CLOSE = 2  # times the run's rate, for a second limit. A run that meets two limits falls short of either
 
 
 def diagnose(record: Record) -> Verdict:
@@ -69,7 +69,7 @@ def _findings(case: Case) -> list[Finding]:
     known = sorted(
         (each for each in findings if each.limit != "unknown"), key=lambda each: each.samples_per_s or 0
     )
-    return known or findings
+    return [*known, *clients.decoding_behind(case)] if known else findings
 
 
 def _writes(case: Case) -> Finding | None:

@@ -66,6 +66,13 @@ def reading_fills_a_core(case: Case) -> bool:
     return reads.cpu_busy > min(A_WHOLE_CORE, 0.6 * cached.cpu_busy or 1)
 
 
+def decoding_behind(case: Case) -> list[Finding]:
+    """Returns the rate that decoding would allow once another limit is lifted."""
+    cached = case.tried.get("cached")
+    decoded = cached and case.settings.decode and case.settings.mode == "emulate"
+    return [Finding("decode", "", cached.samples_per_s)] if cached and decoded else []
+
+
 def processors(case: Case) -> Finding | None:
     """Finds a limit in the CPUs, or one that lies close behind the storage's."""
     cached, reads = case.tried.get("cached"), case.tried.get("reads_only")

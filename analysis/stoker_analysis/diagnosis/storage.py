@@ -119,8 +119,19 @@ def _ceilings(case: Case, base: Experiment, found: str) -> list[Finding]:
     if mixed.small_reads_per_s < (1 - DISPLACED) * small.reads_per_s:
         return [Finding(by_bytes, f"{found}: operations were to spare", rate)]
     if (headroom := _operations_headroom(kept, mixed, small)) < SAME:
-        return [Finding("iops", found, rate)]
+        return [Finding("iops", found, rate), *_bandwidth_behind(case, base, by_bytes, found)]
     return [Finding(by_bytes, found, rate), Finding("iops", found, rate * headroom)]
+
+
+def _bandwidth_behind(case: Case, base: Experiment, by_bytes: Limit, found: str) -> list[Finding]:
+    """Finds the limit that held back large reads which did spare the disk operations.
+
+    A server may cut large reads into small requests, so without a local disk's counters they show nothing.
+    """
+    large = case.tried.get("large_reads")
+    if not large or not 0 < CLEARLY * base.disk_request_bytes < large.disk_request_bytes:
+        return []
+    return [Finding(by_bytes, found, max(base.samples_per_s, case.gain(large) * case.rate))]
 
 
 def _operations_headroom(kept: float, mixed: Experiment, small: Experiment) -> float:

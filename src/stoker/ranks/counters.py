@@ -27,6 +27,12 @@ def disk_of(path: str | None) -> Path | None:
     return folder if folder.exists() else None
 
 
+def disk_reads(disk: Path | None) -> NDArray[np.int64]:
+    """Returns the number of reads that a disk has served so far, and their bytes."""
+    reads, _, sectors = map(int, (disk / "stat").read_text().split()[:3]) if disk else (0, 0, 0)
+    return np.array([reads, sectors * SECTOR_BYTES])
+
+
 class NodeCounters:
     """Adds up the spans between `start` and `stop`. It follows the data's disk, or else all real disks."""
 

@@ -7,6 +7,7 @@ from statistics import median
 from stoker.data.loaders.base import Loader
 from stoker.data.source import Extent
 from stoker.measurement import Experiment, ExperimentName
+from stoker.ranks import counters
 from stoker.ranks.experiments.context import SMALL_READ_BYTES, Context
 from stoker.ranks.experiments.timing import gain_over, read_through
 from stoker.record import Settings
@@ -22,6 +23,7 @@ class Reading:
     def __init__(self, context: Context) -> None:
         self._context, self._world, self._settings = context, context.world, context.settings
         self._last: Experiment | None = None
+        self._disk = counters.disk_of(context.plan.data.url)
 
     def _read(
         self, name: ExperimentName, settings: Settings, beside: Loader | None = None, idle: bool = False
@@ -33,10 +35,14 @@ class Reading:
             context.supply.give_back(extents)
         loader = context.loader([] if idle else extents, settings)
         context.settle(loader.extents)
+        before = counters.disk_reads(self._disk)
         found = read_through(self._world, name, loader, LIMIT * context.moment_s, beside)
+        requests, disk_bytes = self._world.total((counters.disk_reads(self._disk) - before).tolist())
         context.supply.used(loader)
         self._last = found.with_changes(
-            samples_per_s=found.bytes_per_s / context.plan.sample_bytes, reread=context.supply.reread
+            samples_per_s=found.bytes_per_s / context.plan.sample_bytes,
+            disk_request_bytes=disk_bytes / max(1, requests),
+            reread=context.supply.reread,
         )
         return self._last
 
