@@ -1,5 +1,6 @@
 """The reader on cached files, against fio, a bare loop and, if `dlio_benchmark` is on the path, against DLIO."""
 
+import ctypes
 import json
 import mmap
 import shutil
@@ -8,9 +9,8 @@ import time
 from pathlib import Path
 from statistics import median
 
-from fastcrc.crc32 import iscsi
-
 from benchmarks.timing import cost, processor
+from stoker.data.kernel import COMPILED
 from tests.support import command, run, stoker
 
 REPEATS, EPOCHS = 7, 5
@@ -26,16 +26,17 @@ def fio_rate(data, read_size):
 
 
 def bare_rate(data):
-    """Reads and takes one checksum of each read, with no parsing, timing or batching."""
+    """Reads and takes one checksum of each read, with Stoker's own routine and no parsing, timing or batching."""
     buffer, total, start = (
         memoryview(mmap.mmap(-1, 256 << 10, flags=mmap.MAP_PRIVATE)),
         0,
         time.perf_counter(),
     )
+    address, checksum = ctypes.addressof(ctypes.c_char.from_buffer(buffer)), COMPILED.crc32c
     for path in [*data.iterdir()] * EPOCHS:
         with path.open("rb", buffering=0) as file:
             while size := file.readinto(buffer):
-                iscsi(buffer[:size])
+                checksum(address, size, 0)
                 total += size
     return total / (time.perf_counter() - start)
 

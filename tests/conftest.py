@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 
 # The tests in these files start no Slurm, server or browser, and need nothing installed.
 QUICK = re.compile(
-    r"test_(site|units)|ranks/test_gpus|cluster/test_(commands|removal)|data/test_(cache|dealing|formats|listing|loaders|read_history|tfrecord)|workflows/test_sweep_plan"
+    r"test_(site|units)|ranks/test_gpus|cluster/test_(commands|removal)|data/test_(cache|dealing|formats|kernel|listing|loaders|read_history|tfrecord)|workflows/test_sweep_plan"
     r"|analysis/test_(capacity|scaling|schemas)"
 )
 

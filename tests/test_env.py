@@ -18,6 +18,7 @@ if (prefix / "interrupt").exists():
 def test_it_builds_once_and_again_after_an_interruption_or_new_pins(tmp_path):
     shutil.copytree(ROOT / "env", tmp_path / "env")
     (tmp_path / "env/build.py").write_text(BUILDER)
+    (tmp_path / "src").symlink_to(ROOT / "src")
     (prefix := tmp_path / "built").mkdir()
 
     def builds(status=0):

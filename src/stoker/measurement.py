@@ -209,7 +209,9 @@ class Experiment(Frozen):
     gpu_busy: float | None = None
     rank_rates: list[float] = []  # each rank's own operations per second
     small_reads_per_s: float = 0  # that `mixed_reads` made beside the usual ones
-    disk_request_bytes: float = 0  # the mean size of the reads that reached the data's disk, if it is a local one
+    disk_request_bytes: float = (
+        0  # the mean size of the reads that reached the data's disk, if it is a local one
+    )
     gains: list[float] = []  # each repeat's rate over that of the controls next to it
     flags: list[str] = []  # that make the change, for a remedy
     reread: bool = False  # no unread data was left, and not every cache could be emptied

@@ -73,7 +73,10 @@ def test_the_storage_is_blamed_only_when_nothing_else_explains_the_run(starved, 
     assert diagnose(with_rates(starved, **changes)).limit == limit
 
 
-@pytest.mark.parametrize(("cached", "limits"), [(1.4, ["bandwidth", "decode"]), (1.9, ["bandwidth", "decode"]), (2.1, ["bandwidth"])])
+@pytest.mark.parametrize(
+    ("cached", "limits"),
+    [(1.4, ["bandwidth", "decode"]), (1.9, ["bandwidth", "decode"]), (2.1, ["bandwidth"])],
+)
 def test_decoding_is_a_second_limit_only_if_it_lies_close(starved, cached, limits):
     record = with_rates(
         starved.with_changes(settings=starved.settings.with_changes(decode=True)), cached=cached

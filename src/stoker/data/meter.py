@@ -1,33 +1,38 @@
 """One thread's way to the storage: every open and read is counted and timed."""
 
 import builtins
+import ctypes
 import mmap
+import os
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter_ns
 
-from stoker.data.source import Corrupt, File, Source
-from stoker.data.sources.posix import ALIGNMENT
+from stoker.data import kernel
+from stoker.data.source import Corrupt, Extent, File, Source
+from stoker.data.sources.posix import ALIGNMENT, PosixFile, PosixSource
 
 
 class Stopped(Exception):
     """The epoch ended early."""
 
 
-class Meter:
-    """The histograms count by bit length: of nanoseconds, and of bytes less one."""
+def _truncated(offset: int, end: int) -> Corrupt:
+    return Corrupt(f"truncated at offset {offset}: it had {end} bytes or more when it was listed")
 
+
+class Meter(kernel.Counters):
     def __init__(self, source: Source, read_bytes: int) -> None:
-        self.bytes = self.samples = self.read_ns = 0
-        self.sizes, self.read_latency, self.open_latency = [0] * 64, [0] * 64, [0] * 64
+        self.samples = 0
+        self.samples_at_once = 1  # that the thread hands over, and so may read before it looks up
         self.name = ""  # the file in hand
-        self.waiting_since_ns = 0  # 0 unless the storage has our request
-        self.stopped = False
+        self.read_bytes = read_bytes
         self._source = source
-        self._read_bytes = read_bytes
         self._scratch = memoryview(mmap.mmap(-1, read_bytes + 2 * ALIGNMENT, flags=mmap.MAP_PRIVATE))
+        self.scratch = ctypes.addressof(ctypes.c_char.from_buffer(self._scratch))
         self._pool = ThreadPoolExecutor(source.reads_ahead) if source.reads_ahead else None
+        self.compiled = kernel.COMPILED if isinstance(source, PosixSource) and not source.direct else None
 
     def open(self, name: str, random: bool = False) -> File:
         self.name = name
@@ -46,7 +51,7 @@ class Meter:
     def chunks(self, file: File, offset: int, end: int) -> Iterator[memoryview]:
         """Yields the range in chunks. Each lasts until the next is asked for. Nothing past `end` is read."""
         ahead = self._read_ahead(self._pool, file, offset, end) if self._pool else None
-        read, most, scratch = file.read, self._read_bytes, self._scratch
+        read, most, scratch = file.read, self.read_bytes, self._scratch
         while offset < end:
             if self.stopped:
                 raise Stopped
@@ -58,7 +63,7 @@ class Meter:
                 elapsed_ns = perf_counter_ns() - start
             self.waiting_since_ns = 0
             if not (size := len(chunk)):
-                raise Corrupt(f"truncated at offset {offset}: it had {end} bytes or more when it was listed")
+                raise _truncated(offset, end)
             self.bytes += size
             self.read_ns += elapsed_ns
             self.sizes[(size - 1).bit_length()] += 1
@@ -70,25 +75,64 @@ class Meter:
         """Reads the whole range, and returns it or, without `keep`, b""."""
         if keep:
             return b"".join(map(bytes, self.chunks(file, offset, end)))
-        for _ in self.chunks(file, offset, end):
+        for _ in self.skim(file, offset, end, end - offset):
             pass
         return b""
+
+    def read_file(self, extent: Extent, keep: bool, random: bool = False) -> builtins.bytes:
+        """Opens a file, reads an extent of it, and closes it."""
+        name, start, end = extent
+        if keep or random or not self.compiled:
+            file = self.open(name, random)
+            try:
+                return self.read(file, start, end, keep)
+            finally:
+                self.close(file)
+        self.name, self.offset = name, start
+        source: PosixSource = self._source  # type: ignore[assignment]
+        if outcome := self.compiled.read_file(self, os.fsencode(source.root + name), end, source.evicts):
+            self._raise_for(outcome, end)
+        return b""
+
+    def skim(
+        self, file: File, offset: int, end: int, wanted: int, scan: kernel.Scan | None = None
+    ) -> Iterator[int]:
+        """Reads the range and keeps nothing. It pauses after 2 ms, or the bytes that are wanted, or sooner.
+
+        With `scan`, which needs the compiled kernel, it is records that are wanted. It yields the kernel's outcome.
+        """
+        if not self.compiled or not isinstance(file, PosixFile):
+            yield from (kernel.MORE for _ in self.chunks(file, offset, end))
+            return
+        self.offset, outcome = offset, kernel.MORE
+        while outcome == kernel.MORE:
+            outcome = self.compiled.read_on(self, scan, file.descriptor, end, wanted)
+            yield outcome
+        self._raise_for(outcome, end)
+
+    def _raise_for(self, outcome: int, end: int) -> None:
+        if outcome < 0:
+            raise OSError(-outcome, os.strerror(-outcome))
+        if outcome == kernel.STOPPED:
+            raise Stopped
+        if outcome == kernel.FILE_ENDED:
+            raise _truncated(self.offset, end)
 
     def _read_ahead(
         self, pool: ThreadPoolExecutor, file: File, offset: int, end: int
     ) -> Iterator[tuple[memoryview, int]]:
         def timed(at: int) -> tuple[memoryview, int]:
-            size, start = min(self._read_bytes, end - at), perf_counter_ns()
+            size, start = min(self.read_bytes, end - at), perf_counter_ns()
             chunk = file.read(at, size, self._scratch)
             if len(chunk) < size:
-                raise Corrupt(f"truncated at offset {at + len(chunk)}: it had {end} bytes when it was listed")
+                raise _truncated(at + len(chunk), end)
             return chunk, perf_counter_ns() - start
 
-        if end - offset <= self._read_bytes:
+        if end - offset <= self.read_bytes:
             yield timed(offset)
             return
         in_flight: deque[Future[tuple[memoryview, int]]] = deque()
-        for at in range(offset, end, self._read_bytes):
+        for at in range(offset, end, self.read_bytes):
             in_flight.append(pool.submit(timed, at))
             if len(in_flight) == self._source.reads_ahead:
                 yield in_flight.popleft().result()

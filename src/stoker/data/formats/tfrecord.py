@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from fastcrc.crc32 import iscsi as crc32c
 from numpy.random import Generator
 
-from stoker.data import example, images
+from stoker.data import example, images, kernel
 from stoker.data.formats.base import CannotSplit, FileFormat
 from stoker.data.manifest import Recipe
 from stoker.data.meter import Meter
@@ -86,7 +86,7 @@ def records(chunks: Iterator[memoryview], keep: bool, offset: int = 0) -> Iterat
 def _parse(chunks: Iterable[memoryview], keep: bool, offset: int) -> Iterator[bytes]:
     """Goes from one seam to the next. A seam is a payload's checksum, and the header that follows it.
 
-    This loop is most of what Stoker adds to the cost of reading, so it calls as little as it can.
+    Without the compiled kernel this loop is most of what Stoker adds to reading, so it calls as little as it can.
     """
     parts: list[bytes] = []
     length, left, crc = -1, 0, 0  # of the payload in hand, if there is one
@@ -145,6 +145,27 @@ def _wrong_data(offset: int) -> Corrupt:
     return Corrupt(f"the record at offset {offset} is corrupt: the checksum of its data is wrong")
 
 
+def _skim(meter: Meter, file: File, extent: Extent) -> Iterator[bytes]:
+    """Does what `records` does without `keep`, in the compiled kernel."""
+    chunks = meter.chunks(file, extent.start, extent.end)
+    first = next(chunks, memoryview(b""))
+    if not meter.compiled or is_gzip(first):
+        yield from records(itertools.chain([first], chunks), False, extent.start)
+        return
+    scan = kernel.Scan(offset=extent.start, max_record_bytes=MAX_RECORD_BYTES)
+    of_first = meter.compiled.scan_records(scan, meter.scratch, len(first))
+    rest = meter.skim(file, extent.start + len(first), extent.end, meter.samples_at_once, scan)
+    for outcome in itertools.chain([of_first], rest):
+        verified, scan.records = scan.records, 0
+        yield from itertools.repeat(b"", verified)
+        if outcome == kernel.WRONG_HEADER:
+            payload_length(bytes(scan.header), scan.offset)  # which says what is wrong
+        if outcome == kernel.WRONG_DATA:
+            raise _wrong_data(scan.offset)
+    if scan.taken:
+        raise Corrupt(f"the record at offset {scan.offset} is truncated")
+
+
 class TFRecord(FileFormat):
     title = "TFRecord"
     extensions = ("tfrecord",)
@@ -172,7 +193,9 @@ class TFRecord(FileFormat):
             offset += length + FRAME_BYTES
 
     def samples(self, meter: Meter, file: File, extent: Extent, keep: bool) -> Iterable[bytes]:
-        return records(meter.chunks(file, extent.start, extent.end), keep, extent.start)
+        if keep:
+            return records(meter.chunks(file, extent.start, extent.end), keep, extent.start)
+        return _skim(meter, file, extent)
 
     def image(self, sample: bytes) -> bytes:
         return example.bytes_feature(sample, example.IMAGE)

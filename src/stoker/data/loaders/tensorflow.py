@@ -30,7 +30,7 @@ class TensorFlowLoader(Loader):
             threading.Thread(target=self._work, args=[m, work, ready], daemon=True) for m in self.meters
         ]
         for meter, thread in zip(self.meters, threads, strict=True):
-            meter.stopped = False
+            meter.stopped, meter.samples_at_once = False, self._handover
             thread.start()
         try:
             samples = _shuffled(self._arrivals(ready), settings.shuffle_buffer, random.Random(str(seed)))
@@ -71,8 +71,9 @@ class TensorFlowLoader(Loader):
                 yield item
 
     def _work(self, meter: Meter, work: Iterator[int], ready: Handovers) -> None:
+        read = self._from_shards if self.format.holds_many_samples else self._from_files
         try:
-            with naming_the_file(meter), contextlib.closing(self._samples(meter, work)) as samples:
+            with naming_the_file(meter), contextlib.closing(read(meter, work)) as samples:
                 for some in _batched(map(self.decode, samples) if self.decode else samples, self._handover):
                     meter.samples += len(some)
                     ready.put(some)
@@ -83,21 +84,33 @@ class TensorFlowLoader(Loader):
             meter.waiting_since_ns = 0
             ready.put(error)
 
-    def _samples(self, meter: Meter, work: Iterator[int]) -> Generator[Sample, None, None]:
+    def _from_files(self, meter: Meter, work: Iterator[int]) -> Generator[Sample, None, None]:
+        extents, read, keep, at_random = self.extents, self.format.open_and_read, self.keep, self.at_random
+        for number in work:
+            if meter.stopped:
+                return
+            extent, bytes_before = extents[number], meter.bytes
+            try:
+                contents = read(meter, extent, keep, at_random)
+            except Stopped:  # the samples that this thread holds still count
+                return
+            finally:
+                self.note_read(number, meter.bytes - bytes_before)
+            for content in contents:
+                yield extent.name, content
+
+    def _from_shards(self, meter: Meter, work: Iterator[int]) -> Generator[Sample, None, None]:
         extents, read, keep, at_random = self.extents, self.format.samples, self.keep, self.at_random
-        share_files = at_random and self.format.holds_many_samples
         for number in work:
             if meter.stopped:
                 return
             extent = extents[number]
             name, bytes_before = extent.name, meter.bytes
-            file, shared = (
-                self._shared_file(meter, name) if share_files else (meter.open(name, at_random), False)
-            )
+            file, shared = self._shared_file(meter, name) if at_random else (meter.open(name), False)
             try:
                 for content in read(meter, file, extent, keep):
                     yield name, content
-            except Stopped:  # the samples that this thread holds still count
+            except Stopped:
                 return
             finally:
                 self.note_read(number, meter.bytes - bytes_before)

@@ -26,13 +26,13 @@ Subfolders = list[Subfolder]
 
 class PosixFile:
     def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+        self.descriptor = descriptor
 
     def read(self, offset: int, size: int, scratch: memoryview) -> memoryview:
-        return scratch[: os.preadv(self._descriptor, [scratch[:size]], offset)]
+        return scratch[: os.preadv(self.descriptor, [scratch[:size]], offset)]
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        os.close(self.descriptor)
 
 
 class DirectFile(PosixFile):
@@ -49,22 +49,22 @@ class PosixSource:
     reads_ahead = 0
 
     def __init__(self, root: str, direct: bool, writer: str = "", evicts: bool = False) -> None:
-        self._root = root.rstrip("/") + "/"
-        self._direct = direct
+        self.root = root.rstrip("/") + "/"
+        self.direct = direct
         self._writer = writer  # keeps apart the unfinished files of two jobs in one folder
-        self._evicts = evicts  # drops each file from the page cache as it is opened
+        self.evicts = evicts  # drops each file from the page cache as it is opened
 
     def top(self) -> Subfolder:
-        if not os.path.isdir(self._root):
-            raise SetupError(f"{self._root.rstrip('/')} is not a folder")
-        return Subfolder("", [os.path.realpath(self._root)])
+        if not os.path.isdir(self.root):
+            raise SetupError(f"{self.root.rstrip('/')} is not a folder")
+        return Subfolder("", [os.path.realpath(self.root)])
 
     def scan(self, folder: Subfolder, at_once: int) -> Iterator[tuple[Names, Subfolders]]:
         """Yields the names of a folder's files, and its subfolders, a few at a time.
 
         It follows links, as subsets of ImageNet are often made of them, but never into a circle.
         """
-        with os.scandir(self._root + folder.prefix) as entries:
+        with os.scandir(self.root + folder.prefix) as entries:
             while some := [*itertools.islice(entries, at_once)]:
                 names = [entry.name for entry in some if not entry.is_dir()]
                 folders = [entry for entry in some if entry.is_dir()] if len(names) < len(some) else []
@@ -72,7 +72,7 @@ class PosixSource:
 
     def sizes(self, prefix: str, names: Names) -> Sequence[int]:
         """Returns the sizes of files in one folder. Anything but a plain file, or a link to one, has none."""
-        sizes, folder = [], os.open(self._root + prefix, os.O_RDONLY | os.O_DIRECTORY)
+        sizes, folder = [], os.open(self.root + prefix, os.O_RDONLY | os.O_DIRECTORY)
         try:
             for name in names:
                 try:
@@ -81,7 +81,7 @@ class PosixSource:
                 except FileNotFoundError:
                     sizes.append(0)
                 except OSError as error:
-                    raise OSError(error.errno, error.strerror, self._root + prefix + name) from None
+                    raise OSError(error.errno, error.strerror, self.root + prefix + name) from None
         finally:
             os.close(folder)
         return sizes
@@ -95,23 +95,23 @@ class PosixSource:
                 yield from map(ListedFile, paths, self.sizes(folder.prefix, names))
 
     def open(self, name: str, random: bool = False) -> PosixFile:
-        if self._direct:
+        if self.direct:
             try:
-                return DirectFile(os.open(self._root + name, os.O_RDONLY | os.O_DIRECT))
+                return DirectFile(os.open(self.root + name, os.O_RDONLY | os.O_DIRECT))
             except OSError as error:
                 if error.errno != errno.EINVAL:
                     raise
-                raise SetupError(f"{self._root} does not support O_DIRECT: leave out --direct") from None
-        descriptor = os.open(self._root + name, os.O_RDONLY)
-        if self._evicts:
+                raise SetupError(f"{self.root} does not support O_DIRECT: leave out --direct") from None
+        descriptor = os.open(self.root + name, os.O_RDONLY)
+        if self.evicts:
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         if random:
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         return PosixFile(descriptor)
 
     def write(self, name: str, chunks: Iterable[memoryview], durable: bool = False) -> None:
-        folder, base = os.path.split(self._root + name)
-        os.stat(self._root)  # never make the root again once a clean-up has removed it
+        folder, base = os.path.split(self.root + name)
+        os.stat(self.root)  # never make the root again once a clean-up has removed it
         os.makedirs(folder, exist_ok=True)
         partial = f"{folder}/.{base[-200:]}{self._writer}.partial"
         try:
@@ -120,7 +120,7 @@ class PosixSource:
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
-            os.replace(partial, self._root + name)
+            os.replace(partial, self.root + name)
         except Exception:
             with suppress(OSError):
                 os.unlink(partial)

@@ -29,9 +29,14 @@ class Unparsed(FileFormat):
 
     def samples(self, meter: Meter, file: File, extent: Extent, keep: bool) -> Iterator[bytes]:
         counted = int(meter.bytes / self.sample_bytes)
-        for _ in meter.chunks(file, extent.start, extent.end):
+        for _ in meter.skim(file, extent.start, extent.end, int(meter.samples_at_once * self.sample_bytes)):
             counted, before = int(meter.bytes / self.sample_bytes), counted
             yield from [b""] * (counted - before)
+
+    def open_and_read(self, meter: Meter, extent: Extent, keep: bool, random: bool) -> list[bytes]:
+        before = int(meter.bytes / self.sample_bytes)
+        meter.read_file(extent, False, random)
+        return [b""] * (int(meter.bytes / self.sample_bytes) - before)
 
 
 def longest_first(loader: Loader) -> Loader:
