@@ -1,7 +1,10 @@
 """The compiled kernel gives the same results as the Python that it stands in for."""
 
+import os
 import platform
 import random
+import time
+from contextlib import nullcontext
 
 import pytest
 from fastcrc.crc32 import iscsi
@@ -10,8 +13,12 @@ from hypothesis import strategies as st
 
 from stoker.data import kernel
 from stoker.data.formats import tfrecord
+from stoker.data.formats.base import FileFormat
+from stoker.data.loaders.tensorflow import TensorFlowLoader
 from stoker.data.meter import Meter, Stopped
 from stoker.data.source import Corrupt, Extent, Place, connect
+from stoker.errors import StokerError
+from stoker.record import Settings
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 processor")
 
@@ -72,23 +79,40 @@ def test_records_and_their_damage_are_found_alike(folder, payloads, read_bytes, 
 
 
 @pytest.mark.parametrize(
-    ("extent", "stopped", "error"),
+    ("last", "error"),
     [
-        (("whole", 0, 2500), False, None),
-        (("whole", 700, 1700), False, None),
-        (("whole", 0, 0), False, None),
-        (("whole", 0, 2600), False, Corrupt),
-        (("gone", 0, 10), False, FileNotFoundError),
-        ((".", 0, 10), False, IsADirectoryError),
-        (("whole", 0, 2500), True, Stopped),
+        (("whole", 700, 1700), None),
+        (("whole", 0, 0), None),
+        (("whole", 0, 2600), "whole: truncated at offset 2500"),
+        (("gone", 0, 10), "cannot read gone: No such file"),
+        ((".", 0, 10), "cannot read .: Is a directory"),
+        (("x/" * 3000, 0, 10), "File name too long"),
     ],
+    ids=lambda value: str(value)[:20],
 )
-def test_whole_files_are_read_alike(folder, extent, stopped, error):
-    (folder / "whole").write_bytes(bytes(2500))
+def test_files_of_one_sample_are_read_alike(folder, monkeypatch, last, error):
+    names = ["whole", "caf\udce9", "é"]
+    for name in names:
+        (folder / name).write_bytes(bytes(2500))
+    extents = [*(Extent(name, 0, 2500) for name in names * 9), Extent(*last)]
+    options, found = Settings(workload="", batch_size=5, read_bytes=1000, read_threads=1), []
+    for compiled in (kernel.COMPILED, None):
+        monkeypatch.setattr(kernel, "COMPILED", compiled)
+        loader = TensorFlowLoader(connect(Place(url=str(folder))), extents, FileFormat(), options)
+        with pytest.raises(StokerError, match=error) if error else nullcontext():
+            assert [len(batch) for batch in loader.batches([0])] == [5, 5, 5, 5, 5, 3]
+        [meter] = loader.meters
+        times = [abs(each - time.time()) < 60 for each in loader.time_read_of if not error]
+        found.append([meter.bytes, *meter.sizes, sum(meter.open_latency), *loader.bytes_read_of, *times])
+    assert found[0] == found[1]
 
-    def read(meter):
-        meter.stopped = stopped
-        yield meter.read_file(Extent(*extent), False)
 
-    compiled, plain = both_ways(folder, 1000, read)
-    assert compiled == plain and (compiled[0][0][0] if error else None) == error
+def test_a_file_of_one_sample_that_hangs_is_named(tmp_path):
+    for name in "abc":
+        (tmp_path / name).write_bytes(bytes(10))
+    options = Settings(workload="", batch_size=5, read_threads=1, read_timeout_s=1)
+    os.mkfifo(tmp_path / "stuck")
+    extents = [Extent(name, 0, 10) for name in ["a", "b", "stuck", "c"]]
+    with pytest.raises(StokerError, match="reading stuck has hung for 1 s"):
+        list(TensorFlowLoader(connect(Place(url=str(tmp_path))), extents, FileFormat(), options).batches([0]))
+    os.close(os.open(tmp_path / "stuck", os.O_WRONLY))

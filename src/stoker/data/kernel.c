@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <immintrin.h>
+#include <limits.h>
 #include <stdint.h>
 #include <string.h>
 #include <time.h>
@@ -17,8 +18,20 @@ typedef struct {
     int64_t sizes[64], read_latency[64], open_latency[64];
     int64_t read_bytes;
     unsigned char *scratch;
-    int64_t offset; /* of the next read */
+    int64_t offset;        /* of the next read */
+    volatile int64_t file; /* the number of the one in hand */
+    int64_t files_read;    /* in the last call */
 } Counters;
+
+typedef struct {
+    const char *names;
+    const int64_t (*extents)[3]; /* where each one's name starts, its start and its end */
+    const int64_t *order;
+    int64_t *bytes_read_of;
+    double *time_read_of;
+    int64_t count, taken; /* all threads take from one order */
+    int64_t evict, random;
+} Files;
 
 typedef struct {
     int64_t records;          /* that are verified, and that the caller has not yet taken */
@@ -113,11 +126,13 @@ static int64_t least(int64_t one, int64_t other) { return one < other ? one : ot
 
 static int bit_length(int64_t number) { return number ? 64 - __builtin_clzll((uint64_t)number) : 0; }
 
-static int64_t now_ns(void) {
+static int64_t ns_on(clockid_t clock) {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
+
+static int64_t now_ns(void) { return ns_on(CLOCK_MONOTONIC); }
 
 /* Returns MORE, with the chunk's size in `size`. */
 static int read_chunk(Counters *counters, int file, int64_t end, int64_t *size) {
@@ -137,18 +152,38 @@ static int read_chunk(Counters *counters, int file, int64_t end, int64_t *size) 
     return MORE;
 }
 
-/* Opens a file, reads it from the counters' offset to `end`, and closes it. */
-int read_file(Counters *counters, const char *path, int64_t end, int evict) {
+static int read_file(Counters *counters, const Files *files, const char *root, const int64_t extent[3]) {
+    char path[PATH_MAX];
+    if (strlen(root) + strlen(files->names + extent[0]) >= sizeof path) return -ENAMETOOLONG;
+    strcpy(stpcpy(path, root), files->names + extent[0]);
     int64_t size, start = counters->waiting_since_ns = now_ns();
     int outcome, file = TEMP_FAILURE_RETRY(open(path, O_RDONLY | O_CLOEXEC));
     if (file < 0) return -errno;
-    if (evict) posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);
+    if (files->evict) posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);
+    if (files->random) posix_fadvise(file, 0, 0, POSIX_FADV_RANDOM);
     counters->open_latency[bit_length(now_ns() - start)]++;
-    while ((outcome = read_chunk(counters, file, end, &size)) == MORE) continue;
+    while ((outcome = read_chunk(counters, file, extent[2], &size)) == MORE) continue;
     counters->waiting_since_ns = now_ns();
     if (close(file) && outcome == DONE) outcome = -errno;
     counters->waiting_since_ns = 0;
     return outcome;
+}
+
+/* Opens, reads and closes the next files, for one turn or until it has as many as are wanted. */
+int read_files(Counters *counters, Files *files, const char *root, int64_t wanted) {
+    int64_t until_ns = now_ns() + TURN_NS;
+    counters->files_read = 0;
+    do {
+        if (counters->stopped) return STOPPED;
+        int64_t place = __atomic_fetch_add(&files->taken, 1, __ATOMIC_RELAXED);
+        if (place >= files->count) return DONE;
+        int64_t number = counters->file = files->order[place], start = counters->offset = files->extents[number][1];
+        int outcome = read_file(counters, files, root, files->extents[number]);
+        if (counters->offset - start > files->bytes_read_of[number]) files->bytes_read_of[number] = counters->offset - start;
+        files->time_read_of[number] = ns_on(CLOCK_REALTIME) / 1e9;
+        if (outcome != DONE) return outcome;
+    } while (++counters->files_read < wanted && now_ns() < until_ns);
+    return MORE;
 }
 
 /* TFRecords */

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter_ns
 
 from stoker.data import kernel
-from stoker.data.source import Corrupt, Extent, File, Source
+from stoker.data.source import Corrupt, File, Source
 from stoker.data.sources.posix import ALIGNMENT, PosixFile, PosixSource
 
 
@@ -26,13 +26,22 @@ class Meter(kernel.Counters):
     def __init__(self, source: Source, read_bytes: int) -> None:
         self.samples = 0
         self.samples_at_once = 1  # that the thread hands over, and so may read before it looks up
-        self.name = ""  # the file in hand
+        self._in_hand: str | kernel.Files = ""
         self.read_bytes = read_bytes
         self._source = source
         self._scratch = memoryview(mmap.mmap(-1, read_bytes + 2 * ALIGNMENT, flags=mmap.MAP_PRIVATE))
         self.scratch = ctypes.addressof(ctypes.c_char.from_buffer(self._scratch))
         self._pool = ThreadPoolExecutor(source.reads_ahead) if source.reads_ahead else None
         self.compiled = kernel.COMPILED if isinstance(source, PosixSource) and not source.direct else None
+
+    @property
+    def name(self) -> str:
+        """The file in hand."""
+        return self._in_hand if isinstance(self._in_hand, str) else self._in_hand.extents[self.file].name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._in_hand = name
 
     def open(self, name: str, random: bool = False) -> File:
         self.name = name
@@ -79,20 +88,17 @@ class Meter(kernel.Counters):
             pass
         return b""
 
-    def read_file(self, extent: Extent, keep: bool, random: bool = False) -> builtins.bytes:
-        """Opens a file, reads an extent of it, and closes it."""
-        name, start, end = extent
-        if keep or random or not self.compiled:
-            file = self.open(name, random)
-            try:
-                return self.read(file, start, end, keep)
-            finally:
-                self.close(file)
-        self.name, self.offset = name, start
-        source: PosixSource = self._source  # type: ignore[assignment]
-        if outcome := self.compiled.read_file(self, os.fsencode(source.root + name), end, source.evicts):
-            self._raise_for(outcome, end)
-        return b""
+    def skim_files(self, files: kernel.Files) -> Iterator[int]:
+        """Reads files in the compiled kernel and keeps nothing. At each pause it yields how many it has read."""
+        assert self.compiled and isinstance(self._source, PosixSource)
+        self._in_hand, files.evict, outcome = files, self._source.evicts, kernel.MORE
+        while outcome == kernel.MORE:
+            outcome = self.compiled.read_files(
+                self, files, os.fsencode(self._source.root), self.samples_at_once
+            )
+            yield self.files_read
+        if outcome != kernel.DONE:
+            self._raise_for(outcome, files.extents[self.file].end)
 
     def skim(
         self, file: File, offset: int, end: int, wanted: int, scan: kernel.Scan | None = None

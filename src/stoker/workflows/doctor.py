@@ -12,7 +12,7 @@ from typing import Literal
 
 from stoker import SHIPPED
 from stoker.cluster import commands, darshan, host, mpi, slurm
-from stoker.data import watchdog
+from stoker.data import kernel, watchdog
 from stoker.data.cache import IN_MEMORY, ON_DEVICE
 from stoker.data.source import connect
 from stoker.errors import SetupError, StokerError
@@ -109,6 +109,14 @@ def _check_darshan(site: Site) -> str:
     raise _Lacking("runs will have no Darshan log: put darshan-config on the path, or set darshan.library")
 
 
+def _check_reader() -> str:
+    if not kernel.COMPILED:
+        raise _Lacking(
+            "no compiled kernel, so reading takes more CPU. On x86-64, install Stoker with a C compiler at hand"
+        )
+    return "with its compiled kernel"
+
+
 def _check_probe_tool() -> str:
     if found := shutil.which("elbencho") or shutil.which("fio"):
         return found
@@ -168,6 +176,7 @@ def _checks(site: Site) -> Iterator[tuple[str, Callable[[], str]]]:
     yield "launcher", partial(_check_launcher, site, bool(groups))
     if not site.container:
         yield "MPI", mpi.library_version
+    yield "reader", _check_reader
     yield "training", partial(_check_training, site)
     yield "Darshan", partial(_check_darshan, site)
     yield "probes", _check_probe_tool

@@ -42,9 +42,9 @@ class FileFormat:
         """Reads the extent, and gives each sample's content or, without `keep`, b"". Damage raises Corrupt."""
         return (meter.read(file, extent.start, extent.end, keep),)
 
-    def open_and_read(self, meter: Meter, extent: Extent, keep: bool, random: bool) -> Iterable[bytes]:
-        """Does what `samples` does, for a file of one sample that is not yet open."""
-        return (meter.read_file(extent, keep, random),)
+    def count(self, files: int, bytes_before: int, bytes_after: int) -> int:
+        """Returns the samples in files of one sample each that a meter has read without `samples`."""
+        return files
 
     def verify(self, sample: bytes) -> None:
         """Raises ValueError for damage that reading does not show. `stoker data check` calls it."""

@@ -39,9 +39,9 @@ class Loader:
         at_random: bool = False,
     ) -> None:
         self.source, self.format, self.settings = source, file_format, settings
-        self._take(extents)
         self.keep, self.decode, self.at_random = keep or decode is not None, decode, at_random
         self.meters = [Meter(source, settings.read_bytes) for _ in range(settings.read_threads)]
+        self._take(extents)
         self.wait_s = 0.0  # that the consumer spent waiting for the threads
         self.index_bytes = 0
         self.priority: NDArray[np.float64] | None = None  # of each extent; the lowest are read first

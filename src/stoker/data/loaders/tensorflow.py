@@ -9,9 +9,10 @@ import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from stoker.data import kernel
 from stoker.data.loaders.base import Batches, Loader, Sample, naming_the_file
 from stoker.data.meter import Meter, Stopped
-from stoker.data.source import File
+from stoker.data.source import Extent, File
 
 T = TypeVar("T")
 Handovers = queue.Queue[list[Sample] | Exception | None]  # None says that a thread has finished
@@ -20,11 +21,18 @@ MAX_OPEN_FILES = 512  # that reading at random keeps open; past that, each read 
 
 
 class TensorFlowLoader(Loader):
+    def _take(self, extents: Sequence[Extent]) -> None:
+        super()._take(extents)
+        skims = self.meters[0].compiled and not self.keep and not self.format.holds_many_samples
+        self._files = kernel.Files(extents, self.bytes_read_of, self.time_read_of) if skims else None
+
     def batches(self, seed: Sequence[int]) -> Batches:
         settings = self.settings
         self._open_files: dict[str, File] = {}
         self._handover = max(1, settings.batch_size // settings.read_threads)
-        work = iter(self.order(seed).data)  # next() on it is atomic
+        work = iter((order := self.order(seed)).data)  # next() on it is atomic
+        if self._files:
+            self._files.begin(order, self.at_random)
         ready = Handovers(max(1, settings.prefetch * settings.batch_size // self._handover))
         threads = [
             threading.Thread(target=self._work, args=[m, work, ready], daemon=True) for m in self.meters
@@ -71,9 +79,9 @@ class TensorFlowLoader(Loader):
                 yield item
 
     def _work(self, meter: Meter, work: Iterator[int], ready: Handovers) -> None:
-        read = self._from_shards if self.format.holds_many_samples else self._from_files
+        samples = self._skimmed(meter, self._files) if self._files else self._samples(meter, work)
         try:
-            with naming_the_file(meter), contextlib.closing(read(meter, work)) as samples:
+            with naming_the_file(meter), contextlib.closing(samples):
                 for some in _batched(map(self.decode, samples) if self.decode else samples, self._handover):
                     meter.samples += len(some)
                     ready.put(some)
@@ -84,33 +92,30 @@ class TensorFlowLoader(Loader):
             meter.waiting_since_ns = 0
             ready.put(error)
 
-    def _from_files(self, meter: Meter, work: Iterator[int]) -> Generator[Sample, None, None]:
-        extents, read, keep, at_random = self.extents, self.format.open_and_read, self.keep, self.at_random
-        for number in work:
-            if meter.stopped:
-                return
-            extent, bytes_before = extents[number], meter.bytes
-            try:
-                contents = read(meter, extent, keep, at_random)
-            except Stopped:  # the samples that this thread holds still count
-                return
-            finally:
-                self.note_read(number, meter.bytes - bytes_before)
-            for content in contents:
-                yield extent.name, content
+    def _skimmed(self, meter: Meter, files: kernel.Files) -> Generator[Sample, None, None]:
+        """Does what `_samples` does for files of one sample that are not kept, in the compiled kernel."""
+        before = meter.bytes
+        with contextlib.suppress(Stopped):
+            for files_read in meter.skim_files(files):
+                yield from itertools.repeat(
+                    ("", b""), self.format.count(files_read, before, before := meter.bytes)
+                )
 
-    def _from_shards(self, meter: Meter, work: Iterator[int]) -> Generator[Sample, None, None]:
+    def _samples(self, meter: Meter, work: Iterator[int]) -> Generator[Sample, None, None]:
         extents, read, keep, at_random = self.extents, self.format.samples, self.keep, self.at_random
+        share_files = at_random and self.format.holds_many_samples
         for number in work:
             if meter.stopped:
                 return
             extent = extents[number]
             name, bytes_before = extent.name, meter.bytes
-            file, shared = self._shared_file(meter, name) if at_random else (meter.open(name), False)
+            file, shared = (
+                self._shared_file(meter, name) if share_files else (meter.open(name, at_random), False)
+            )
             try:
                 for content in read(meter, file, extent, keep):
                     yield name, content
-            except Stopped:
+            except Stopped:  # the samples that this thread holds still count
                 return
             finally:
                 self.note_read(number, meter.bytes - bytes_before)

@@ -28,15 +28,12 @@ class Unparsed(FileFormat):
     holds_many_samples: bool = False
 
     def samples(self, meter: Meter, file: File, extent: Extent, keep: bool) -> Iterator[bytes]:
-        counted = int(meter.bytes / self.sample_bytes)
+        before = meter.bytes
         for _ in meter.skim(file, extent.start, extent.end, int(meter.samples_at_once * self.sample_bytes)):
-            counted, before = int(meter.bytes / self.sample_bytes), counted
-            yield from [b""] * (counted - before)
+            yield from [b""] * self.count(0, before, before := meter.bytes)
 
-    def open_and_read(self, meter: Meter, extent: Extent, keep: bool, random: bool) -> list[bytes]:
-        before = int(meter.bytes / self.sample_bytes)
-        meter.read_file(extent, False, random)
-        return [b""] * (int(meter.bytes / self.sample_bytes) - before)
+    def count(self, files: int, bytes_before: int, bytes_after: int) -> int:
+        return int(bytes_after / self.sample_bytes) - int(bytes_before / self.sample_bytes)
 
 
 def longest_first(loader: Loader) -> Loader:
