@@ -22,6 +22,10 @@ spack:
     - cudnn@8.9.7.29-12
     - nccl +cuda
 
+    # For --framework pytorch. A B200 needs CUDA 12.8, and so this stack without TensorFlow: see docs/installing.md.
+    - py-torch@TORCH +cuda +nccl +gloo +distributed
+    - py-torchvision@VISION
+
     - openmpi@4.1.8 fabrics=ucx schedulers=slurm +legacylaunchers
     # srun and Open MPI must agree on PMIx. Change this to the major version in `srun --mpi=list`.
     - pmix@4.2
@@ -32,6 +36,7 @@ spack:
 
     # Stoker itself needs these. Spack has no fastcrc, obstore or hdfs-native; pip adds them.
     - py-botocore@1.43.17
+    - py-h5py@H5PY ~mpi
     - py-hatchling@1.29.0
     - py-jinja2@3.1.6
     - py-matplotlib@3.10
@@ -40,6 +45,7 @@ spack:
     - py-pip
     - py-protobuf@4.25.3  # TensorFlow 2.15 needs one below 5
     - py-psutil@7.2.2
+    - py-pyarrow@ARROW
     - py-pydantic@2.12.5
     - py-pyyaml@6.0.3
     - py-typer@0.20.1

@@ -50,17 +50,26 @@ def system_packages() -> None:
         say(f"the demo and the sandbox also need these packages: {' '.join(SANDBOX_PACKAGES)}")
 
 
-def conda_packages(prefix: Path) -> None:
+def pins(name: str) -> list[str]:
+    return [line for line in (HERE / name).read_text().splitlines() if line[:1].isalpha()]
+
+
+def conda_packages(prefix: Path, specs: list[str]) -> None:
+    """Installs the packages, and keeps those that are there as they are."""
     tools = prefix / "bootstrap"
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", str(tools), RATTLER]
-    subprocess.run(pip, check=True)
+    if not tools.exists():
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", str(tools), RATTLER]
+        subprocess.run(pip, check=True)
     sys.path.insert(0, str(tools))
     rattler = importlib.import_module("rattler")
-    specs = [line for line in (HERE / "conda.txt").read_text().splitlines() if line[:1].isalpha()]
+    there = [rattler.PrefixRecord.from_path(path) for path in prefix.glob("conda/conda-meta/*.json")]
+    from_pip = {pin.partition("=")[0] for pin in pins("pip.txt")} - {record.name.normalized for record in there}
 
     async def install() -> None:
         machine = rattler.VirtualPackage.detect()
-        records = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
+        records = await rattler.solve(["conda-forge"], specs, locked_packages=there, virtual_packages=machine)
+        if there:
+            records = [record for record in records if record.name.normalized.replace("_", "-") not in from_pip]
         await rattler.install(records, prefix / "conda", show_progress=sys.stderr.isatty())
 
     asyncio.run(install())
@@ -86,7 +95,7 @@ def build(prefix: Path, stamp: str) -> None:
     say("[1/5] system packages")
     system_packages()
     say("[2/5] Python and Open MPI")
-    conda_packages(prefix)
+    conda_packages(prefix, pins("conda.txt"))
     say("[3/5] TensorFlow and the other Python packages")
     pip_install(prefix, "-r", str(HERE / "pip.txt"))
     say("[4/5] compiling Horovod, which takes a few minutes")
@@ -97,7 +106,7 @@ def build(prefix: Path, stamp: str) -> None:
     (prefix / "stamp").write_text(stamp)
 
 
-def main(prefix: Path, stamp: str) -> None:
+def main(prefix: Path, stamp: str, pytorch_stamp: str) -> None:
     if len(str(prefix).split()) > 1:
         sys.exit(f"env/run: Open MPI cannot live in '{prefix}'. Set STOKER_ENV to a path with no spaces.")
     prefix.mkdir(parents=True, exist_ok=True)
@@ -108,11 +117,16 @@ def main(prefix: Path, stamp: str) -> None:
         built = prefix / "stamp"
         if not built.exists() or built.read_text() != stamp:
             build(prefix, stamp)
+        added = prefix / "conda" / "pytorch-stamp"
+        if pytorch_stamp and not (added.exists() and added.read_text() == pytorch_stamp):
+            say("adding PyTorch for CPUs (once; about a minute and 2 GB)")
+            conda_packages(prefix, [*pins("conda.txt"), *pins("pytorch.txt")])
+            added.write_text(pytorch_stamp)
 
 
 if __name__ == "__main__":
     try:
-        main(Path(sys.argv[1]).absolute(), sys.argv[2])
+        main(Path(sys.argv[1]).absolute(), *sys.argv[2:])
     except KeyboardInterrupt:
         sys.exit("env/run: interrupted. Run it again to start the build afresh.")
     except Exception as error:

@@ -1,6 +1,7 @@
 import os
 import re
 import subprocess
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import settings
@@ -16,19 +17,21 @@ settings.load_profile("seeded")
 
 # The tests in these files start no Slurm, server or browser, and need nothing installed.
 QUICK = re.compile(
-    r"test_(site|units)|ranks/test_gpus|cluster/test_(commands|removal)|data/test_(cache|dealing|formats|kernel|listing|loaders|read_history|tfrecord)|workflows/test_sweep_plan"
+    r"test_(site|units)|ranks/test_gpus|cluster/test_(commands|removal)|data/test_(cache|dealing|formats|kernel|libraries|listing|loaders|pytorch_loader|read_history|tfrecord)|workflows/test_sweep_plan"
     r"|analysis/test_(capacity|scaling|schemas)"
 )
 
 
 def pytest_sessionstart(session):
-    """Installs the servers, the browser and the other programs that the tests need, if they are missing."""
+    """Installs the servers, the browser, PyTorch and the other programs that the tests need, if they are missing."""
     config = session.config
     if hasattr(config, "workerinput") or config.option.markexpr == "quick" or config.option.collectonly:
         return
     optional = ["kernel"] if os.environ.get("STOKER_TEST_KERNEL") else []
     if subprocess.run([ROOT / "tests/support/install.sh", *optional], stdin=subprocess.DEVNULL).returncode:
         pytest.exit("tests/support/install.sh failed. `pytest -m quick` runs without it", 1)
+    if not find_spec("torch") and subprocess.run([ROOT / "env/run", "--pytorch", "true"]).returncode:
+        pytest.exit("`env/run --pytorch` failed. `pytest -m quick` runs without it", 1)
 
 
 def pytest_itemcollected(item):

@@ -5,6 +5,7 @@ from stoker.record import Limit, Record
 from stoker.units import format_rate
 
 PACK = "Pack the files into shards of 100 MB or more: `stoker data make SHARDS --pack FOLDERS`."
+PACK_FOR_PYTORCH = "Pack the files: `stoker data make SHARDS --pack FOLDERS --workload resnet50_webdataset`."
 STAGE = "Stage the data to the nodes' own disks (a storage of kind local, or BeeOND)."
 CACHE = "Put a node-local cache in front of the store (a storage of kind fuse), so that only the first epoch reads it."
 
@@ -70,7 +71,7 @@ def _about_reading(limit: Limit, record: Record) -> list[str]:
     advice = []
     small_files = dataset and dataset.bytes < SMALL_FILE_BYTES * dataset.files
     if small_files and limit in ("iops", "metadata", "latency", "throttling"):
-        advice.append(PACK)
+        advice.append(PACK_FOR_PYTORCH if settings and settings.loader == "pytorch" else PACK)
     elif settings and limit == "iops" and settings.shuffle == "records":
         if not _tried(record, "--shuffle"):
             advice.append("Shuffle by file with a buffer (--shuffle files).")

@@ -13,7 +13,7 @@ CacheState = Literal["cold", "warm", "unknown"]
 class Epoch(Frozen):
     """An epoch is timed between two barriers, from the first read to the last step.
 
-    The steady part is the steps after the first in which every rank had a full batch. Its compute, input wait and
+    The steady part is the steps after the warm-up in which every rank had a full batch. Its compute, input wait and
     peer wait are averages of all ranks.
     """
 
@@ -24,7 +24,8 @@ class Epoch(Frozen):
     cache_evidence: str
     complete: bool = True  # false when --duration or a signal ended it
     steps: int = 0
-    first_step_s: float = 0
+    warm_up_steps: int = 1  # whose samples were read before the first step
+    first_step_s: float = 0  # the whole warm-up
     steady_steps: int = 0
     steady_samples: int = 0
     steady_s: float = 0

@@ -12,7 +12,7 @@ from stoker.measurement import CacheState, Experiment, Measurement
 from stoker.probe_result import ProbeResult
 from stoker.schema import Frozen
 from stoker.site import Burst
-from stoker.workload import Format, LoaderName
+from stoker.workload import Format, Framework, LoaderName
 
 FORMAT = 1
 FILE_NAME = "record.json"
@@ -41,6 +41,7 @@ class Settings(Frozen):
 
     workload: str
     mode: Literal["train", "emulate"] = "emulate"
+    framework: Framework = "tensorflow"  # that trained
     epochs: int = 1
     duration_s: float | None = None
     batch_size: int
@@ -193,6 +194,7 @@ class Trial(Frozen):
     gpus: int
     seconds: float
     steps: int
+    warm_up_steps: int = 1  # of which `steps` counts one
     samples_per_s: float | None
     bytes_per_s: float | None
     gpu_busy: float | None

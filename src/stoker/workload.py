@@ -1,5 +1,7 @@
 """A workload: what is read, in what batches, and how long a GPU takes over each."""
 
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,14 +13,18 @@ from stoker.schema import Config, Count, Seconds, Size, Whole, choices, read_yam
 SHIPPED = Path(__file__).with_name("workloads")
 
 # Each name is a module of stoker.data.formats, or of stoker.data.loaders.
-Format = Literal["tfrecord", "jpeg", "npz"]
-LoaderName = Literal["tensorflow"]
+Format = Literal["tfrecord", "jpeg", "npz", "webdataset", "parquet", "hdf5", "tokens"]
+LoaderName = Literal["tensorflow", "pytorch"]
+Framework = Literal["tensorflow", "pytorch"]
+
+SEQUENCE_LENGTH = 4096
 
 
 class StepTime(Config):
-    """For one batch of the workload's own size."""
+    """The time for one batch, of the workload's own size unless this GPU has another."""
 
     seconds: Seconds
+    batch_size: Count | None = None
     source: str
 
 
@@ -28,29 +34,50 @@ class Workload(Config):
     model: Literal["trivial", "resnet50", "resnet152", "cosmoflow"] | None = None
     dataset: str | None = None  # the key in a site's `datasets`
     format: Format = "tfrecord"
-    content: Literal["image", "cube"] = "image"
+    content: Literal["image", "cube", "other"] = "image"
     sample_bytes: Annotated[Size, Field(gt=0)]
     sample_bytes_stdev: Size = 0
     samples_per_file: Count = 1
+    sequence_length: Count = SEQUENCE_LENGTH  # the tokens in a sample of that format
     image_size: Count = 224  # the edge of what the model sees
     classes: Count = 1000
     batch_size: Count
     loader: LoaderName = "tensorflow"
     read_threads: Annotated[Count, Field(le=1024)] = 4
+    shuffle: Literal["files", "records"] = "files"
     shuffle_buffer: Whole = 0
     prefetch: Count = 2
     gradient_bytes: Size = 0
     busy_threshold: Annotated[float, Field(gt=0, le=1)] = 0.9
     step_times: dict[str, StepTime] = {}
 
+    def gpu_named(
+        self,
+        gpu: str,
+        way_out: str = "Give --step-time SECONDS, or --step-time-from a record of --mode train",
+    ) -> str:
+        """Returns the key in `step_times` for a GPU as people type it."""
+        if name := find_gpu(gpu, self.step_times):
+            return name
+        published = ", ".join(self.step_times) or "none"
+        raise SetupError(
+            f"no step time is published for {self.name} on '{gpu}' (published: {published}). {way_out}"
+        )
+
     def step_time(self, gpu: str) -> StepTime:
-        if gpu.lower() not in self.step_times:
-            raise SetupError(
-                f"no step time is published for {self.name} on '{gpu}' "
-                f"(published: {', '.join(self.step_times) or 'none'}). "
-                "Give --step-time SECONDS, or --step-time-from a record of --mode train"
-            )
-        return self.step_times[gpu.lower()]
+        return self.step_times[self.gpu_named(gpu)]
+
+    def batch_on(self, gpu: str) -> int:
+        """Returns the batch that a GPU's step time is for."""
+        return self.step_time(gpu).batch_size or self.batch_size
+
+
+def find_gpu(text: str, names: Iterable[str]) -> str | None:
+    """Returns the longest of the names that starts a word of the text, as a100 does in NVIDIA A100-SXM4-80GB."""
+    found = [
+        name for name in names if re.search(rf"(?<![a-z0-9]){re.escape(name.lower())}(?!\d)", text.lower())
+    ]
+    return max(found, key=len, default=None)
 
 
 def load_workload(name: str) -> Workload:

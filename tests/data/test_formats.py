@@ -1,34 +1,38 @@
 """What every format must do. A new one is tested by being registered."""
 
 import os
+from typing import get_args
 
 import pytest
 
 from stoker.data.dealing import TooLittleData
 from stoker.data.formats import NAMES, format_named
 from stoker.data.loaders import loader_named
-from stoker.data.making import MakePlan, Maker
 from stoker.data.manifest import Recipe
 from stoker.data.source import Place, connect
 from stoker.errors import StokerError
 from stoker.record import Settings
 from stoker.workflows.datasets import check
-from tests.support.catalogs import catalog_of, deal_of, files_of
+from stoker.workload import LoaderName
+from tests.support.catalogs import catalog_of, deal_of, files_of, made
 
-FILES, SAMPLE_BYTES = 6, 20_000
+FILES, SAMPLE_BYTES = 6, 8192  # a sample of tokens is as long as its sequence
 
 
 @pytest.fixture(params=NAMES)
 def recipe(request, tmp_path):
     """Its files are in tmp_path."""
-    in_a_file = 5 if format_named(request.param).holds_many_samples else 1
-    made = Recipe(
-        format=request.param, files=FILES, samples_per_file=in_a_file, sample_bytes=SAMPLE_BYTES, classes=2
+    in_a_file = 12 if format_named(request.param).holds_many_samples else 1
+    return made(
+        tmp_path,
+        Recipe(
+            format=request.param,
+            files=FILES,
+            samples_per_file=in_a_file,
+            sample_bytes=SAMPLE_BYTES,
+            classes=2,
+        ),
     )
-    maker = Maker(MakePlan(ranks=1, folder=tmp_path, recipe=made))
-    for number in range(FILES):
-        connect(Place(url=str(tmp_path))).write(maker.name(number), maker.content(number))
-    return made
 
 
 def samples_in(folder, extents, name, **settings):
@@ -43,20 +47,26 @@ def samples_in(folder, extents, name, **settings):
 def test_what_is_made_is_recognised_among_strays_and_is_sound(recipe, tmp_path):
     (tmp_path / "README").write_text("about this data")
     for file in files_of(catalog_of(tmp_path))[::2]:
-        stem, _, extension = file.name.rpartition(".")
-        os.rename(tmp_path / file.name, tmp_path / f"{stem}.{extension.swapcase()}")
+        for name in [file.name, *format_named(recipe.format).companions(file.name)]:
+            stem, _, extension = name.rpartition(".")
+            os.rename(tmp_path / name, tmp_path / f"{stem}.{extension.swapcase()}")
     found = check(str(tmp_path), None, decode=True)
     assert (found.format, found.files, found.ignored_files) == (recipe.format, FILES, 1)
     assert found.samples == FILES * recipe.samples_per_file
-    assert found.bytes / found.samples == pytest.approx(SAMPLE_BYTES, rel=0.05)
+    assert found.bytes / found.samples == pytest.approx(SAMPLE_BYTES, abs=600)  # with its file's own headers
 
 
+@pytest.mark.parametrize("loader", get_args(LoaderName))
 @pytest.mark.parametrize("shuffle", ["files", "records"])
 @pytest.mark.parametrize("ranks", [1, 4, 6])
-def test_the_ranks_read_each_sample_once_in_even_shares(recipe, tmp_path, ranks, shuffle):
-    whole = samples_in(tmp_path, [file.whole for file in files_of(catalog_of(tmp_path))], recipe.format)
+def test_the_ranks_read_each_sample_once_in_even_shares(recipe, tmp_path, ranks, shuffle, loader):
+    extents = [file.whole for file in files_of(catalog_of(tmp_path))]
+    whole = samples_in(tmp_path, extents, recipe.format, shuffle=shuffle)
     deal = deal_of(tmp_path, ranks, threads=2)
-    shares = [samples_in(tmp_path, deal.share(rank), recipe.format, shuffle=shuffle) for rank in range(ranks)]
+    shares = [
+        samples_in(tmp_path, deal.share(rank), recipe.format, shuffle=shuffle, loader=loader)
+        for rank in range(ranks)
+    ]
     assert len(set(whole)) == FILES * recipe.samples_per_file
     assert sorted(sample for share in shares for sample in share) == sorted(whole)
     assert max(map(len, shares)) - min(map(len, shares)) <= 1

@@ -102,10 +102,8 @@ def test_a_rank_that_is_held_to_a_fifth_of_a_core_is_the_straggler(tmp_path):
         while not (slow := _rank(job.pid, "1")):
             assert job.poll() is None
             time.sleep(0.1)
-        while (
-            "horovod" not in Path(f"/proc/{slow.pid}/maps").read_text()
-        ):  # TensorFlow's import is slow enough
-            time.sleep(0.1)
+        while not any(".tfrecord" in file.path for file in slow.open_files()):  # its start is slow enough
+            time.sleep(0.002)
         with suppress(ProcessLookupError):
             while job.poll() is None:
                 for number, seconds in ((signal.SIGSTOP, 0.016), (signal.SIGCONT, 0.004)):

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 from stoker.data.catalog import write_catalog
 from stoker.data.dealing import Dealer
 from stoker.data.listing import list_here
-from stoker.data.source import ListedFile, Place
+from stoker.data.making import MakePlan, Maker
+from stoker.data.source import ListedFile, Place, connect
 
 _folders = []  # removed when the tests end
 
@@ -17,8 +18,17 @@ def _new_folder():
     return Path(_folders[-1].name)
 
 
-def catalog_of(folder):
-    return list_here(Place(url=str(folder)), _new_folder())
+def made(folder, recipe):
+    """Writes a recipe's files in this process."""
+    maker, target = Maker(MakePlan(ranks=1, folder=folder, recipe=recipe)), connect(Place(url=str(folder)))
+    for number in range(recipe.files):
+        for name, content in [*maker.companions(number), (maker.name(number), maker.content(number))]:
+            target.write(name, content)
+    return recipe
+
+
+def catalog_of(folder, workload=None):
+    return list_here(Place(url=str(folder)), _new_folder(), workload)
 
 
 def made_up(file_format, sizes):

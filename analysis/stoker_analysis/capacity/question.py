@@ -61,13 +61,8 @@ def _gpu_rate(question: Question, runs: Sequence[Record], workload: Workload | N
     if question.gpu_rate:
         return question.gpu_rate
     if question.gpu and workload:
-        if question.gpu.lower() not in workload.step_times:
-            published = ", ".join(workload.step_times) or "none"
-            raise SetupError(
-                f"no step time is published for {workload.name} on '{question.gpu}' (published: {published}). "
-                "Give --gpu-rate, the samples/s of one GPU"
-            )
-        return workload.batch_size / workload.step_time(question.gpu).seconds
+        gpu = workload.gpu_named(question.gpu, "Give --gpu-rate, the samples/s of one GPU")
+        return workload.batch_on(gpu) / workload.step_time(gpu).seconds
     stepped = [run for run in runs if run.measurement.gpu_busy]
     rates = [run.settings.batch_size / (run.measurement.step_s or 1) for run in stepped if run.settings]
     if not rates or question.gpu:

@@ -16,6 +16,7 @@ COLUMNS = {
     "metadata_s": "POSIX_F_META_TIME",
 }
 _PYTHON = re.compile(r"\.pyc?$|/(?:site|dist)-packages/|/lib(?:64)?/python\d|/__pycache__")
+_WORKER = re.compile(r"rank(\d+)-worker\d+-epoch\d+\.darshan$")  # as Stoker names a DataLoader worker's log
 _SAME_LAUNCH_S = 60
 
 
@@ -40,7 +41,7 @@ class DarshanJob:
 
     def rank_name(self, rank: int) -> str:
         """Names a rank. Processes with logs of their own are numbered as they started, so their log is named too."""
-        own_log = self.logs[0].ranks == 1 and len(self.logs) > 1
+        own_log = self.logs[0].ranks == 1 and len(self.logs) == self.ranks > 1
         return f"rank {rank} ({self.logs[rank].name})" if own_log else f"rank {rank}"
 
     def among_peers(self, by_rank: Array) -> Array:
@@ -48,7 +49,7 @@ class DarshanJob:
 
         The others become zero. Digits in the commands are ignored.
         """
-        if self.logs[0].ranks > 1:
+        if self.logs[0].ranks > 1 or len(self.logs) != self.ranks:
             return by_rank
         commands = np.array([re.sub(r"\d+", "", log.command) for log in self.logs])
         return np.where(commands == commands[by_rank.argmax()], by_rank, 0)
@@ -105,7 +106,18 @@ def join(name: str, logs: Sequence[Log], first_ranks: Sequence[int]) -> DarshanJ
     )
 
 
+def _with_its_workers(logs: Sequence[Log]) -> DarshanJob | None:
+    """Returns one job if the logs are those of one run and of its workers, whose reads count as their rank's."""
+    workers = [(log, int(match[1])) for log in logs if (match := _WORKER.search(log.name))]
+    others = [log for log in logs if not _WORKER.search(log.name)]
+    if not workers or len(others) != 1:
+        return None
+    return join(others[0].name, [*others, *(log for log, _ in workers)], [0, *(rank for _, rank in workers)])
+
+
 def jobs_of(logs: Sequence[Log]) -> list[DarshanJob]:
+    if job := _with_its_workers(logs):
+        return [job]
     groups: list[list[Log]] = []
     for log in sorted(logs, key=lambda log: log.start_s):
         if group := next((group for group in groups if _one_job(group, log)), None):

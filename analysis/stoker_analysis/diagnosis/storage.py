@@ -102,6 +102,9 @@ def _ceilings(case: Case, base: Experiment, found: str) -> list[Finding]:
         base.bytes_per_s < 2 * SMALL_READ_BYTES * base.reads_per_s
         and case.settings.read_bytes > 2 * SMALL_READ_BYTES
     ):
+        if small and small.reads_per_s > CLEARLY**2 * base.reads_per_s:
+            found += f", and with no read-ahead such reads reach {per_s(small.reads_per_s, 'reads')}"
+            return [Finding(by_bytes, f"{found}: the bandwidth goes to what is read ahead around each", rate)]
         return [
             Finding("iops", f"{found}: the samples are themselves small reads", rate),
             Finding(by_bytes, found, rate),

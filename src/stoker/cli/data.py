@@ -29,11 +29,17 @@ def check(
     folder: Annotated[str, typer.Argument(metavar="DIR|URL", help="Dataset to verify.")],
     decode: Annotated[bool, typer.Option("--decode", help="Decode the JPEGs too.")] = False,
     site: flags.Site = None,
+    workload: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME|FILE", help="Prefer this workload's format, and count tokens in its sequences."
+        ),
+    ] = None,
 ) -> None:
     """Read and verify every sample."""
     from stoker.workflows import datasets
 
-    found = datasets.check(folder, site, decode)
+    found = datasets.check(folder, site, decode, workload)
     ignored = f"; {found.ignored_files:,} other or empty files ignored" if found.ignored_files else ""
     print(
         f"{folder}: sound. {found.samples:,} samples in {found.files:,} {found.format} files, "

@@ -1,9 +1,10 @@
 """Finds Darshan's runtime library, and sizes its memory to the dataset."""
 
+import ctypes
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -67,6 +68,19 @@ def environment(library: str, log_folder: Path, live_folder: str) -> dict[str, s
         "DARSHAN_MMAP_LOGPATH": live_folder,
         "DARSHAN_DISABLE_SHARED_REDUCTION": "1",
     }
+
+
+def trace_this_process(name: str) -> Callable[[], object]:
+    """Starts a preloaded Darshan in a process with no MPI, and returns what writes that process's own log.
+
+    DARSHAN_ENABLE_NONMPI would trace every helper process too, and writes no log for one that ends by _exit.
+    """
+    runtime = ctypes.CDLL(None)
+    if not (log := os.environ.get("DARSHAN_LOGFILE")) or not hasattr(runtime, "darshan_core_initialize"):
+        return lambda: None
+    os.environ["DARSHAN_LOGFILE"] = str(Path(log).with_name(f"{name}.darshan"))
+    runtime.darshan_core_initialize(0, None)
+    return lambda: runtime.darshan_core_shutdown(1)
 
 
 def _keep_live_logs(live_folder: str, log_folder: Path) -> None:

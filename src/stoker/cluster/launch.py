@@ -7,11 +7,14 @@ import socket
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
 from stoker.cluster import commands
 from stoker.cluster.allocation import Allocation, compress_counts, step_environment
+from stoker.errors import SetupError
 from stoker.site import Site, expand
 
+WITHOUT_MPI = "STOKER_WITHOUT_MPI"
 LAUNCHER_REMEDY = "Set launcher.mpi to one of `srun --mpi=list`, or launcher.kind to mpirun"
 
 # On one machine: no ssh, no fabric to probe, root and more ranks than cores allowed.
@@ -71,7 +74,10 @@ class Launch:
             self.plan_file,
             "none" if own_binding else self._bind,
         ]
-        launcher = (self._srun if through_srun(self.site, self.allocation) else self._mpirun)(host_file)
+        alone = without_mpi(self.site, self.allocation)
+        settings += [f"{WITHOUT_MPI}=1"] if alone else []
+        by_srun = through_srun(self.site, self.allocation)
+        launcher = self._srun(host_file) if by_srun else [] if alone else self._mpirun(host_file)
         return [*launcher, *self.wrapper, *container, *(["env", *settings] if settings else []), *rank]
 
     def host_lines(self) -> list[str]:
@@ -152,6 +158,25 @@ def through_srun(site: Site, allocation: Allocation) -> bool:
     return bool(allocation.job_id) and site.launcher.kind == "srun"
 
 
+def _has_mpi(site: Site, allocation: Allocation) -> bool:
+    return bool(
+        (site.container or find_spec("mpi4py")) and (through_srun(site, allocation) or shutil.which("mpirun"))
+    )
+
+
+def without_mpi(site: Site, allocation: Allocation) -> bool:
+    """Tells whether a lone rank is to be started by itself, on a machine that has no MPI."""
+    return allocation.ranks == 1 and not _has_mpi(site, allocation)
+
+
+def most_ranks(site: Site, allocation: Allocation) -> int:
+    """Returns one rank for each CPU, or one in all where there is no MPI."""
+    return sum(allocation.cpus) if _has_mpi(site, allocation) else 1
+
+
 def check_launcher(site: Site, allocation: Allocation) -> None:
-    if not through_srun(site, allocation):
-        commands.require("mpirun", "install Open MPI, or use env/run")
+    if allocation.ranks > 1 and not _has_mpi(site, allocation):
+        remedy = "install Open MPI, or use env/run. One rank can run without it"
+        if not through_srun(site, allocation):
+            commands.require("mpirun", remedy)
+        raise SetupError(f"mpi4py is not installed: `pip install mpi4py`, and {remedy}")

@@ -36,7 +36,7 @@ _SILENCE: dict[Phase, str] = {
         "right one in the site's environment, as OMPI_MCA_btl_tcp_if_include or UCX_NET_DEVICES"
     ),
     "preparing": "the ranks made no progress for {} s before their work began (timeouts.start)",
-    "starting the framework": "TensorFlow did not start in {} s (timeouts.framework_start)",
+    "starting the framework": "the framework did not start in {} s (timeouts.framework_start)",
     "working": "the ranks made no progress for {} s",
 }
 

@@ -15,9 +15,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.data.formats import format_named
+from stoker.data.formats.base import FileFormat
 from stoker.data.source import ListedFile
 from stoker.schema import Frozen
-from stoker.workload import Format
+from stoker.workload import SEQUENCE_LENGTH, Format
 
 PART_FILES = 20_000
 _ROW_BYTES = 16
@@ -59,6 +61,11 @@ class Catalog(Frozen):
     format: Format
     parts: list[Part] = []
     ignored: int = 0  # files that were listed, and are no part of the dataset
+    sequence_length: int = SEQUENCE_LENGTH  # of a sample, where the files hold bare tokens
+
+    @cached_property
+    def file_format(self) -> FileFormat:
+        return format_named(self.format).in_sequences_of(self.sequence_length)
 
     @cached_property
     def part_starts(self) -> list[int]:
@@ -101,7 +108,9 @@ class Catalog(Frozen):
                 if len(wanted):
                     yield from map(read_part(self.folder, part, 0, part.files).__getitem__, wanted - first)
 
-        return write_catalog(self.folder, self.format, chosen(), name)
+        return self.with_changes(
+            parts=write_catalog(self.folder, self.format, chosen(), name).parts, ignored=0
+        )
 
     def in_name_order(self, folder: Path) -> "Catalog":
         """Writes a catalog of the same files in `folder`, sorted by name throughout."""

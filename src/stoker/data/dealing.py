@@ -6,7 +6,7 @@ samples are lined up and the line is cut: between files where that is even enoug
 
 import itertools
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -17,7 +17,7 @@ import numpy as np
 from stoker.cluster.nodes import Nodes
 from stoker.data import index
 from stoker.data.catalog import Catalog, Numbers
-from stoker.data.formats import format_named
+from stoker.data.formats.table import Table, offset_of_row
 from stoker.data.source import Extent, Place
 from stoker.errors import SetupError
 from stoker.schema import Frozen
@@ -58,6 +58,15 @@ class Deal(Frozen):
     def load(path: Path) -> "Deal":
         return Deal.model_validate_json(path.read_text())
 
+    def _rounds(self) -> list[tuple[int, int]]:
+        """Returns the first file of each round, and the number of its files."""
+        files, ranks = self.catalog.files, self.ranks
+        a_round = ranks * -(-files // (ranks * MAX_ROUNDS))
+        return [(start, min(a_round, files - start)) for start in range(0, files, a_round)]
+
+    def _in_round(self, start: int, size: int, first_rank: int, stop_rank: int) -> tuple[int, int]:
+        return start + size * first_rank // self.ranks, start + size * stop_rank // self.ranks
+
     def file_ranges(self, first_rank: int, stop_rank: int) -> list[tuple[int, int]]:
         """Returns the numbers of the files that these neighbouring ranks read from, as starts and stops."""
         if first_rank == stop_rank:
@@ -65,22 +74,27 @@ class Deal(Frozen):
         if self.cuts:
             start, stop = self.cuts[first_rank * self.pieces], self.cuts[stop_rank * self.pieces]
             return [(start.file, stop.file + bool(stop.offset))]
-        files, ranks = self.catalog.files, self.ranks
-        a_round = ranks * -(-files // (ranks * MAX_ROUNDS))
-        rounds = ((start, min(a_round, files - start)) for start in range(0, files, a_round))
-        return [
-            (start + size * first_rank // ranks, start + size * stop_rank // ranks) for start, size in rounds
-        ]
+        return [self._in_round(*each, first_rank, stop_rank) for each in self._rounds()]
 
     def share(self, rank: int) -> list[Extent]:
+        return self._from_seats(itertools.repeat(rank))
+
+    def share_afresh(self, rank: int, among: range, seed: Sequence[int]) -> list[Extent]:
+        """Returns a rank's share of what the ranks `among` have. For each round or piece, all move on by some seats."""
+        moves = np.random.default_rng(seed).integers(len(among), size=max(MAX_ROUNDS, self.pieces))
+        moves[0] = moves[0] or 1
+        return self._from_seats(among[(among.index(rank) + move) % len(among)] for move in moves.tolist())
+
+    def _from_seats(self, seats: Iterable[int]) -> list[Extent]:
+        """Takes each round or piece from the share of the next rank in `seats`."""
         if not self.cuts:
-            return [
-                file.whole
-                for numbers in self.file_ranges(rank, rank + 1)
-                for file in self.catalog.read(*numbers)
-            ]
-        cuts = self.cuts[rank * self.pieces : (rank + 1) * self.pieces + 1]
-        return [extent for start, stop in itertools.pairwise(cuts) for extent in self._between(start, stop)]
+            ranges = (
+                self._in_round(*each, rank, rank + 1)
+                for each, rank in zip(self._rounds(), seats, strict=False)
+            )
+            return [file.whole for numbers in ranges for file in self.catalog.read(*numbers)]
+        pieces = (rank * self.pieces + piece for piece, rank in zip(range(self.pieces), seats, strict=False))
+        return [extent for piece in pieces for extent in self._between(*self.cuts[piece : piece + 2])]
 
     def _between(self, start: Cut, stop: Cut) -> Iterator[Extent]:
         files = self.catalog.read(start.file, stop.file + bool(stop.offset)) if start != stop else []
@@ -119,11 +133,17 @@ def cut_between_files(catalog: Catalog, shares: int) -> tuple[list[int], list[in
 def _cut_between_samples(catalog: Catalog, samples: list[int], shares: int) -> list[Cut]:
     before = [0, *itertools.accumulate(samples)]
     offsets = lru_cache(1)(lambda file: index.offsets_of(catalog, catalog[file].name))
+
+    def offset_of(file: int, sample: int) -> int:
+        if isinstance(catalog.file_format, Table):
+            return offset_of_row(sample, samples[file], catalog[file].size)
+        return int(offsets(file)[sample])
+
     cuts = [Cut(0)]
     for share in range(1, shares + 1):
         sample = before[-1] * share // shares
         file = bisect_right(before, sample) - 1
-        cuts.append(Cut(file, int(offsets(file)[sample - before[file]]) if sample > before[file] else 0))
+        cuts.append(Cut(file, offset_of(file, sample - before[file]) if sample > before[file] else 0))
     return cuts
 
 
@@ -151,12 +171,17 @@ class Dealer:
     def deal(self, catalog: Catalog, ranks: int) -> Deal:
         if self.nodes.dry_run:
             return Deal(catalog=catalog, ranks=ranks)
-        if not format_named(catalog.format).holds_many_samples:
+        if not catalog.file_format.holds_many_samples:
             _require_samples(catalog.files, ranks)
             return Deal(catalog=catalog, ranks=ranks, samples=catalog.files)
         starts, sizes = cut_between_files(catalog, ranks)
         whole_files = Deal(catalog=catalog, ranks=ranks, cuts=[Cut(start) for start in starts])
-        if catalog.files >= ranks and max(sizes) - min(sizes) <= EVEN_ENOUGH * catalog.bytes / ranks:
+        counted_anyway = isinstance(catalog.file_format, Table) and catalog.file_format.laid_out_beforehand
+        if (
+            not counted_anyway
+            and catalog.files >= ranks
+            and max(sizes) - min(sizes) <= EVEN_ENOUGH * catalog.bytes / ranks
+        ):
             return whole_files
         samples, obstacle = self._index(catalog)
         if obstacle and catalog.files < ranks:
@@ -165,7 +190,9 @@ class Dealer:
         if obstacle:
             return whole_files
         _require_samples(sum(samples), ranks)
-        pieces = min(self.threads, min(sum(samples), MAX_CUTS) // ranks)
+        pieces = min(
+            1 if catalog.file_format.reads_neighbours else self.threads, min(sum(samples), MAX_CUTS) // ranks
+        )
         cuts = _cut_between_samples(catalog, samples, ranks * pieces)
         return Deal(catalog=catalog, ranks=ranks, cuts=cuts, pieces=pieces, samples=sum(samples))
 

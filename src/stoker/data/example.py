@@ -49,12 +49,20 @@ def encode(features: dict[str, bytes | int | list[float]]) -> bytes:
     return bytes(example.SerializeToString())
 
 
-def bytes_feature(example: bytes, name: str) -> bytes:
+def _first_value(example: bytes, name: str, kind: str) -> Any:
     """Returns the first value of the named feature, or raises a ValueError."""
     from google.protobuf.message import DecodeError
 
     try:
         features = {entry.key: entry.value for entry in _example_class().FromString(example).features.feature}
-        return bytes(features[name].bytes_list.value[0])
+        return getattr(features[name], kind).value[0]
     except (DecodeError, LookupError):
         raise ValueError(f"a record is not a tf.train.Example with '{name}'") from None
+
+
+def bytes_feature(example: bytes, name: str) -> bytes:
+    return bytes(_first_value(example, name, "bytes_list"))
+
+
+def integer_feature(example: bytes, name: str) -> int:
+    return int(_first_value(example, name, "int64_list"))

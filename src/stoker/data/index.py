@@ -11,8 +11,8 @@ import numpy as np
 from stoker.cluster import agent, host
 from stoker.data import watchdog
 from stoker.data.catalog import Catalog, Numbers
-from stoker.data.formats import format_named
 from stoker.data.formats.base import CannotSplit
+from stoker.data.formats.table import Table
 from stoker.data.meter import Meter
 from stoker.data.source import Corrupt, Extent, ListedFile, Place, connect
 from stoker.schema import Frozen
@@ -34,11 +34,15 @@ def offsets_of(catalog: Catalog, name: str) -> Numbers:
 
 
 def index_files(data: Place, catalog: Catalog, starts: list[int], timeout_s: float) -> Indexed:
-    """Indexes this node's files, which run from its entry in `starts` to the next. None is indexed twice."""
+    """Indexes this node's files, which run from its entry in `starts` to the next. A table is only counted."""
     start, stop = starts[agent.index() : agent.index() + 2]
-    file_format, samples = format_named(catalog.format), [0] * (stop - start)
+    file_format, samples = catalog.file_format, [0] * (stop - start)
 
     def index(meter: Meter, position: int, listed: ListedFile) -> None:
+        if isinstance(file_format, Table):
+            with closing(meter.open(listed.name, random=True)) as file:
+                samples[position] = file_format.layout(meter, file, listed.name).rows
+            return
         if not (path := _path(catalog, listed.name)).exists():
             with closing(meter.open(listed.name, random=True)) as file:
                 offsets = np.fromiter(file_format.sample_offsets(meter, file, listed.whole), "<i8")
@@ -60,11 +64,14 @@ def peek_at_sample_size(data: Place, catalog: Catalog, timeout_s: float) -> floa
     name, size = catalog[0]
     meter = Meter(connect(data), 4096)
 
-    def peek() -> float:
+    def peek() -> float | None:
         with closing(meter.open(name, random=True)) as file:
-            offsets = format_named(catalog.format).sample_offsets(meter, file, Extent(name, 0, size))
+            if isinstance(catalog.file_format, Table):
+                rows = catalog.file_format.layout(meter, file, name).rows
+                return size / rows if rows else None
+            offsets = catalog.file_format.sample_offsets(meter, file, Extent(name, 0, size))
             first = list(itertools.islice(itertools.chain(offsets, [size]), PEEKED_SAMPLES + 1))
-        return (first[-1] - first[0]) / (len(first) - 1)
+        return (first[-1] - first[0]) / (len(first) - 1) if first[1:] else None
 
     try:
         return watchdog.within(timeout_s, f"reading {name}", peek)

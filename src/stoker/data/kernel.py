@@ -8,7 +8,6 @@ from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_ubyte, c_uint3
 from importlib.util import find_spec
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stoker.data.source import Extent
 
@@ -56,9 +55,9 @@ class Files(ctypes.Structure):
         self._held = table, bytes_read_of, time_read_of  # a thread that hangs may outlive its loader
         self.table, self.bytes_read_of, self.time_read_of = (each.buffer_info()[0] for each in self._held)
 
-    def begin(self, order: NDArray[np.int64], random: bool) -> None:
+    def begin(self, order: memoryview, random: bool) -> None:
         self._order = order
-        self.order, self.taken, self.random = order.ctypes.data, 0, random
+        self.order, self.taken, self.random = np.asarray(order).ctypes.data, 0, random
 
 
 class Scan(ctypes.Structure):

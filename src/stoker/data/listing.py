@@ -21,6 +21,7 @@ from stoker.data.recognition import Sorted, choose_dataset
 from stoker.data.source import Place
 from stoker.errors import StokerError
 from stoker.log import Every, say
+from stoker.workload import Workload
 
 MAX_PROCESSES = 16  # on a node
 TASKS_A_PROCESS = 4  # fewer would not repay its start
@@ -74,10 +75,10 @@ def _walk(run: Callable[[list[str]], list[Listed]]) -> Iterator[Sorted]:
         tasks = [new for task in tasks for new in results[task].new_tasks]
 
 
-def list_here(data: Place, folder: Path) -> Catalog:
+def list_here(data: Place, folder: Path, workload: Workload | None = None) -> Catalog:
     """Lists the dataset on this machine, and writes its catalog in `folder`."""
     found = _walk(lambda tasks: _run_here(data, folder, tasks, lambda _: None))
-    return choose_dataset(list(found), folder, data.url)
+    return choose_dataset(list(found), folder, data.url, workload)
 
 
 def _list_files(data: Place, folder: Path, tasks: list[str], node_count: int) -> list[Listed]:
@@ -86,7 +87,7 @@ def _list_files(data: Place, folder: Path, tasks: list[str], node_count: int) ->
     return _run_here(data, folder, tasks[agent.index() :: node_count], agent.progress)
 
 
-def list_on_nodes(nodes: Nodes, data: Place, folder: Path, timeout_s: float) -> Catalog:
+def list_on_nodes(nodes: Nodes, data: Place, folder: Path, timeout_s: float, workload: Workload) -> Catalog:
     """Lists the dataset, and writes its catalog in `folder`. In a dry run the catalog is empty."""
     if nodes.dry_run:
         return Catalog(folder=folder, format=NAMES[0])
@@ -105,4 +106,4 @@ def list_on_nodes(nodes: Nodes, data: Place, folder: Path, timeout_s: float) -> 
 
     for each in _walk(run):
         found.append(each)
-    return choose_dataset(found, folder, data.url)
+    return choose_dataset(found, folder, data.url, workload)

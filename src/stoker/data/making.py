@@ -54,7 +54,7 @@ class Maker:
     def content(self, number: int) -> Iterator[memoryview]:
         recipe = self._recipe
         if recipe.action == "replicate":
-            return self._read(self._originals[self._order[number % len(self._order)]])
+            return self._read(*self._originals[self._order[number % len(self._order)]])
         if recipe.action == "pack":
             samples = (self._labelled(self._originals[each]) for each in self._order[number :: recipe.files])
         else:
@@ -64,12 +64,22 @@ class Maker:
         pieces = self._format.file_content(samples)
         return map(memoryview, _gzipped(pieces) if recipe.gzip else pieces)
 
-    def _labelled(self, image: ListedFile) -> bytes:
-        return self._format.pack(b"".join(map(bytes, self._read(image))), self._labels[class_of(image.name)])
+    def companions(self, number: int) -> Iterator[tuple[str, Iterable[memoryview]]]:
+        """Yields the name and content of each file that belongs with this one."""
+        names, recipe = self._format.companions(self.name(number)), self._recipe
+        if recipe.action == "replicate":
+            originals = self._format.companions(self._originals[self._order[number % len(self._order)]].name)
+            yield from zip(names, map(self._read, originals), strict=True)
+        elif names:
+            made = self._format.make_companions(recipe, np.random.default_rng([recipe.seed, number, 1]))
+            yield from zip(names, ([memoryview(content)] for content in made), strict=True)
 
-    def _read(self, listed: ListedFile) -> Iterator[memoryview]:
-        with closing(self._meter.open(listed.name)) as file:
-            yield from self._meter.chunks(file, 0, listed.size)
+    def _labelled(self, image: ListedFile) -> bytes:
+        return self._format.pack(b"".join(map(bytes, self._read(*image))), self._labels[class_of(image.name)])
+
+    def _read(self, name: str, size: int | None = None) -> Iterator[memoryview]:
+        with closing(self._meter.open(name)) as file:
+            yield from self._meter.chunks(file, 0, size or file.size())
 
 
 def _gzipped(pieces: Iterable[bytes]) -> Iterator[bytes]:

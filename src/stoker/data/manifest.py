@@ -20,7 +20,7 @@ class Recipe(Frozen):
     format: Format
     files: int
     samples_per_file: int = 1
-    content: Literal["image", "cube"] = "image"
+    content: Literal["image", "cube", "other"] = "image"
     sample_bytes: int = 0
     sample_bytes_stdev: int = 0
     classes: int = 1000

@@ -1,6 +1,7 @@
 """One thread's way to the storage: every open and read is counted and timed."""
 
 import builtins
+import contextlib
 import ctypes
 import mmap
 import os
@@ -8,14 +9,28 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter_ns
+from typing import Any
 
 from stoker.data import kernel
 from stoker.data.source import Corrupt, File, Source
-from stoker.data.sources.posix import ALIGNMENT, PosixFile, PosixSource
+from stoker.data.sources.posix import ALIGNMENT, MappedFile, PosixFile, PosixSource
+from stoker.errors import StokerError
 
 
 class Stopped(Exception):
     """The epoch ended early."""
+
+
+@contextlib.contextmanager
+def naming_the_file(meter: "Meter") -> Iterator[None]:
+    try:
+        yield
+    except Corrupt as error:
+        raise StokerError(f"{meter.name}: {error}") from None
+    except OSError as error:
+        raise StokerError(f"cannot read {meter.name}: {error.strerror or error}") from None
+    finally:
+        meter.waiting_since_ns = 0
 
 
 def _truncated(offset: int, end: int) -> Corrupt:
@@ -23,16 +38,28 @@ def _truncated(offset: int, end: int) -> Corrupt:
 
 
 class Meter(kernel.Counters):
+    _fields_ = [("samples", ctypes.c_int64), ("bytes_of_rows", ctypes.c_double)]
+
     def __init__(self, source: Source, read_bytes: int) -> None:
-        self.samples = 0
+        self.source = source
         self.samples_at_once = 1  # that the thread hands over, and so may read before it looks up
+        self.buffered = False  # whether files are opened as by Python's open(), which reads whole blocks
+        self.block_bytes = 0  # of the file system, once a file has been opened so
+        # What a format needs to know, or to remember, from one extent to the next:
+        self.samples_at_random = False
+        self.layouts: dict[str, Any] = {}  # of tables, by their files' names
+        self.open_files: dict[str, Any] = {}
+        self.most_samples_of_a_read = 1
         self._in_hand: str | kernel.Files = ""
+        self._read_in_sizes_of(read_bytes)
+        self._pool = ThreadPoolExecutor(source.reads_ahead) if source.reads_ahead else None
+        self._through_the_cache = isinstance(source, PosixSource) and not source.direct
+        self.compiled = kernel.COMPILED if self._through_the_cache else None
+
+    def _read_in_sizes_of(self, read_bytes: int) -> None:
         self.read_bytes = read_bytes
-        self._source = source
         self._scratch = memoryview(mmap.mmap(-1, read_bytes + 2 * ALIGNMENT, flags=mmap.MAP_PRIVATE))
         self.scratch = ctypes.addressof(ctypes.c_char.from_buffer(self._scratch))
-        self._pool = ThreadPoolExecutor(source.reads_ahead) if source.reads_ahead else None
-        self.compiled = kernel.COMPILED if isinstance(source, PosixSource) and not source.direct else None
 
     @property
     def name(self) -> str:
@@ -43,10 +70,15 @@ class Meter(kernel.Counters):
     def name(self, name: str) -> None:
         self._in_hand = name
 
-    def open(self, name: str, random: bool = False) -> File:
+    def open(self, name: str, random: bool = False, mapped: bool = False) -> File:
         self.name = name
         self.waiting_since_ns = start = perf_counter_ns()
-        file = self._source.open(name, random)
+        file = self.source.open(name, random)
+        if self.buffered and self._through_the_cache and isinstance(file, PosixFile):
+            self.block_bytes = os.fstat(file.descriptor).st_blksize
+            if self.block_bytes > self.read_bytes:
+                self._read_in_sizes_of(self.block_bytes)
+            file = MappedFile(file) if mapped else file
         self.open_latency[(perf_counter_ns() - start).bit_length()] += 1
         self.waiting_since_ns = 0
         return file
@@ -90,11 +122,11 @@ class Meter(kernel.Counters):
 
     def skim_files(self, files: kernel.Files) -> Iterator[int]:
         """Reads files in the compiled kernel and keeps nothing. At each pause it yields how many it has read."""
-        assert self.compiled and isinstance(self._source, PosixSource)
-        self._in_hand, files.evict, outcome = files, self._source.evicts, kernel.MORE
+        assert self.compiled and isinstance(self.source, PosixSource)
+        self._in_hand, files.evict, outcome = files, self.source.evicts, kernel.MORE
         while outcome == kernel.MORE:
             outcome = self.compiled.read_files(
-                self, files, os.fsencode(self._source.root), self.samples_at_once
+                self, files, os.fsencode(self.source.root), self.samples_at_once
             )
             yield self.files_read
         if outcome != kernel.DONE:
@@ -140,7 +172,7 @@ class Meter(kernel.Counters):
         in_flight: deque[Future[tuple[memoryview, int]]] = deque()
         for at in range(offset, end, self.read_bytes):
             in_flight.append(pool.submit(timed, at))
-            if len(in_flight) == self._source.reads_ahead:
+            if len(in_flight) == self.source.reads_ahead:
                 yield in_flight.popleft().result()
         while in_flight:
             yield in_flight.popleft().result()

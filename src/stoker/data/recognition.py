@@ -1,9 +1,9 @@
-"""Which of the files in a folder make up the dataset. It is the format that holds the most bytes."""
+"""Which of the files in a folder make up the dataset. It is the format that holds the most bytes, strays aside."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from stoker.data import manifest
@@ -12,9 +12,10 @@ from stoker.data.formats import NAMES, format_named
 from stoker.data.source import Source
 from stoker.errors import SetupError
 from stoker.schema import Frozen
-from stoker.workload import Format
+from stoker.workload import Format, Workload
 
 HEAD_BYTES = 4096
+STRAY_FACTOR = 20  # by which archives and tables count less, or more if the workload is of their format
 MAX_PATTERNS = 100  # that one task of the listing passes on
 _NEVER_DATA = "idx index tfindex crc md5 sha256 txt md json yaml yml csv xml log py sh tmp bak part partial"
 _HIDDEN = re.compile(r"(^|/)(\.|_[A-Za-z_]*$|_temporary/|__MACOSX/|stoker-\d+-[0-9a-f]{8}[^/]*/)|~$")
@@ -76,14 +77,26 @@ class Sorter:
         pattern = _pattern(name)
         found = self._patterns.get(pattern)
         found = found or next((each for each in NAMES if self._formats[each].is_named_like(name)), None)
+        found = found or next((each for each in NAMES if self._has_companion(each, name)), None)
         if not found:
-            with closing(self._source.open(name)) as file:
-                head = file.read(0, min(size, HEAD_BYTES), memoryview(bytearray(HEAD_BYTES)))
-            self._tick(0)
+            head = self._head(name, size)
             found = next((each for each in NAMES if self._formats[each].starts_like(head)), None)
         if found and len(self._patterns) < MAX_PATTERNS:
             self._patterns[pattern] = found
         return found
+
+    def _head(self, name: str, size: int) -> memoryview:
+        with closing(self._source.open(name)) as file:
+            head = file.read(0, min(size, HEAD_BYTES), memoryview(bytearray(HEAD_BYTES)))
+        self._tick(0)
+        return head
+
+    def _has_companion(self, of_format: Format, name: str) -> bool:
+        file_format = self._formats[of_format]
+        with suppress(OSError):
+            for companion in file_format.companions(name)[:1]:
+                return file_format.companion_starts_like(self._head(companion, HEAD_BYTES))
+        return False
 
     def _keep(self, group: str, files: Sequence[tuple[str, int]]) -> None:
         self._waiting[group] += files
@@ -111,7 +124,7 @@ def _named_like_the_others(results: Sequence[Sorted], folder: Path) -> Iterator[
                 yield name, write_part(folder / f"{part.name}.{name}", files)
 
 
-def choose_dataset(results: Sequence[Sorted], folder: Path, where: str) -> Catalog:
+def choose_dataset(results: Sequence[Sorted], folder: Path, where: str, workload: Workload | None) -> Catalog:
     groups: dict[str, list[Part]] = defaultdict(list)
     for result in results:
         for group, parts in result.groups.items():
@@ -122,11 +135,21 @@ def choose_dataset(results: Sequence[Sorted], folder: Path, where: str) -> Catal
     found = [
         Catalog(folder=folder, format=name, parts=groups[name] or groups[_at_the_top(name)]) for name in NAMES
     ]
-    best, seen = max(found, key=lambda catalog: catalog.bytes), sum(result.seen for result in results)
+
+    def weight(catalog: Catalog) -> float:
+        if not catalog.file_format.often_a_stray:
+            return catalog.bytes
+        return catalog.bytes * (
+            STRAY_FACTOR if workload and workload.format == catalog.format else 1 / STRAY_FACTOR
+        )
+
+    best, seen = max(found, key=weight), sum(result.seen for result in results)
     if not best.files:
         *others, last = (format_named(name).title for name in NAMES)
         raise SetupError(
             f"{where} holds no {', '.join(others)} or {last} samples among its {seen:,} files. "
             "`stoker data make` writes a dataset"
         )
-    return best.with_changes(ignored=seen - best.files)
+    best.file_format.require_library()
+    ignored = max(0, seen - best.files * (1 + len(best.file_format.companions(best[0].name))))
+    return best.with_changes(ignored=ignored, sequence_length=(workload or best).sequence_length)

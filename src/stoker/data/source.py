@@ -79,6 +79,9 @@ class File(Protocol):
     def read(self, offset: int, size: int, scratch: memoryview) -> memoryview:
         """Returns at most `size` bytes. The result may lie in `scratch`, and then lasts until that is used again."""
 
+    def size(self) -> int:
+        """Returns the file's size as it is now, which may take a request."""
+
     def close(self) -> None: ...
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -61,7 +62,23 @@ def _share(source: StagingSource, layout: Layout, tasks: list[int]) -> Callable[
         ranges = [(starts[node], starts[node + 1])]
     else:
         ranges = deal.file_ranges(sum(tasks[:node]), sum(tasks[: node + 1]))
-    return lambda: (file for start, stop in ranges for file in deal.catalog.read(start, stop))
+    origin, companions = cache(lambda: connect(source.origin)), deal.catalog.file_format.companions
+
+    @cache
+    def listed(companion: str) -> ListedFile:
+        def size() -> int:
+            with closing(origin().open(companion)) as file:
+                return file.size()
+
+        return ListedFile(companion, watchdog.within(source.timeout_s, f"opening {companion}", size))
+
+    def files() -> Iterator[ListedFile]:
+        for start, stop in ranges:
+            for file in deal.catalog.read(start, stop):
+                yield file
+                yield from map(listed, companions(file.name))
+
+    return files
 
 
 @contextmanager

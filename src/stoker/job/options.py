@@ -7,7 +7,7 @@ from pydantic import Field
 
 from stoker.schema import Config, Count, Rate, Seconds, Size, Whole
 from stoker.site import Device
-from stoker.workload import LoaderName
+from stoker.workload import Framework, LoaderName
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class ReadOptions(Config):
     ] = None
     batch_size: Annotated[Count | None, Flag("Number of samples in one step of one rank.", "N")] = None
     read_threads: Annotated[
-        Annotated[Count, Field(le=1024)] | None, Flag("Number of reading threads in each rank.", "N")
+        Annotated[Count, Field(le=1024)] | None,
+        Flag("Number of reading threads, or of PyTorch's workers, in each rank.", "N"),
     ] = None
 
 
@@ -63,7 +64,8 @@ class EmulationOptions(ReadOptions):
     gpu: Annotated[
         str | None,
         Flag(
-            "Use the step time published for v100, a100 or h100. Default: the site's GPU, or h100.", "MODEL"
+            "Use the step time published for this GPU, such as h100 or b200. Default: the site's GPU, or h100.",
+            "MODEL",
         ),
     ] = None
     step_time: Annotated[
@@ -72,15 +74,26 @@ class EmulationOptions(ReadOptions):
     ] = None
     step_time_from: Annotated[str | None, Flag("Use the step time of a run of --mode train.", "RUN")] = None
     decode: Annotated[bool, Flag("Decode the JPEGs, as training would.")] = False
+    loader: Annotated[
+        LoaderName | None,
+        Flag(
+            "Read as this framework's loader does. Default: the workload's.", "|".join(get_args(LoaderName))
+        ),
+    ] = None
     shuffle: Annotated[
-        Literal["files", "records"],
-        Flag("Shuffle whole files and use a buffer, or read records in random order.", "files|records"),
-    ] = "files"
+        Literal["files", "records"] | None,
+        Flag(
+            "Shuffle whole files and use a buffer, or read records in random order. Default: the workload's.",
+            "files|records",
+        ),
+    ] = None
     read_size: Annotated[
         Annotated[Size, Field(ge=512, le=1 << 30)] | None,
-        Flag("Size of each read. Default: 256KiB, or 8MiB from a URL.", "SIZE"),
+        Flag("Size of each read. Default: as the loader reads, or 8MiB from a URL.", "SIZE"),
     ] = None
-    prefetch: Annotated[Count | None, Flag("Number of batches to read ahead.", "N")] = None
+    prefetch: Annotated[
+        Count | None, Flag("Number of batches to read ahead: in all, or for each of PyTorch's workers.", "N")
+    ] = None
     direct: Annotated[bool, Flag("Read with O_DIRECT.")] = False
     experiments: Annotated[
         bool, Flag("If the GPUs starve, run short experiments to find why, and to try remedies.")
@@ -96,6 +109,10 @@ class Options(EmulationOptions, PipelineOptions):
     mode: Annotated[
         Literal["train", "emulate"], Flag("Wait in place of each step, or really train.", "emulate|train")
     ] = "emulate"
+    framework: Annotated[
+        Framework,
+        Flag("Train with Horovod and TensorFlow, or with PyTorch and its DataLoader.", "tensorflow|pytorch"),
+    ] = "tensorflow"
     device: Annotated[
         Device | None,
         Flag("Device for --mode train. Default: the GPUs that Slurm granted, if any.", "auto|gpu|cpu"),
@@ -103,12 +120,6 @@ class Options(EmulationOptions, PipelineOptions):
     epochs: Annotated[Count, Flag("Number of passes over the dataset.", "N")] = 1
     duration: Annotated[Duration | None, Flag("End cleanly after this much measured time.", "TIME")] = None
     allreduce: Annotated[bool, Flag("Emulate the allreduce of the gradients too.")] = False
-    loader: Annotated[
-        LoaderName | None,
-        Flag(
-            "Read as this framework's loader does. Default: the workload's.", "|".join(get_args(LoaderName))
-        ),
-    ] = None
     shuffle_buffer: Annotated[Whole | None, Flag("Number of samples in the shuffle buffer.", "N")] = None
     cache: CacheMode = "cold"
     seed: Annotated[

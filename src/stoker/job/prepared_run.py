@@ -11,11 +11,12 @@ from pathlib import Path
 from stoker.cluster import darshan
 from stoker.cluster.allocation import Allocation
 from stoker.cluster.caps import capped
-from stoker.cluster.launch import Launch
+from stoker.cluster.launch import Launch, without_mpi
 from stoker.cluster.nodes import Nodes
 from stoker.cluster.supervisor import Errand, Supervisor
 from stoker.data.cache import Caches
 from stoker.data.dealing import Deal, Dealer
+from stoker.data.loaders import loader_named
 from stoker.data.source import Place
 from stoker.errors import StokerError
 from stoker.job.journal import Journal
@@ -80,7 +81,11 @@ class PreparedRun:
         note = "is not installed, or is turned off"
         if library:
             unseen = self.data.scheme and f"cannot see {self.data.scheme}:// reads"
-            note = unseen or darshan.mismatch(library, self.site) or ""
+            note = (
+                unseen
+                or (not without_mpi(self.site, self.allocation) and darshan.mismatch(library, self.site))
+                or ""
+            )
         if note or not library:
             journal.update(darshan=DarshanFacts(note=f"Darshan {note}, so this run has no Darshan log"))
             return self.measure()
@@ -91,7 +96,8 @@ class PreparedRun:
         environment = darshan.environment(library, folder, live_folder)
         if not self.nodes.dry_run:
             folder.mkdir()
-            files_per_rank = self.deal.most_files_of_a_rank
+            deals = self.settings.epochs if loader_named(self.settings.loader).deals_afresh else 1
+            files_per_rank = min(self.deal.most_files_of_a_rank * deals, self.dataset.files)
             config = darshan.config(self.data.url, files_per_rank, self.site.darshan.dxt)
             Path(environment["DARSHAN_CONFIG_PATH"]).write_text(config)
         try:
@@ -139,6 +145,7 @@ class PreparedRun:
             just_written=bool(staging and staging.files > staging.kept_files),
             history_file=self.history.file_for_ranks(),
             recent_since=self.history.all.start_of_latest(client_memory + server_memory),
+            nodes_see_all_files=not staging or staging.layout != "shard",
             by_history=not self.seed_given,
             reads_file=work / f"reads-{number}",
             deal_file=work / f"deal-{number}.json",

@@ -6,6 +6,7 @@ from stoker.cluster import allocation, darshan, slurm
 from stoker.cluster.allocation import Allocation
 from stoker.cluster.launch import check_launcher
 from stoker.data.formats import format_named
+from stoker.data.loaders import loader_named
 from stoker.data.source import FILE_READ_BYTES, URL_READ_BYTES, Place
 from stoker.errors import SetupError
 from stoker.job.options import Options
@@ -42,13 +43,19 @@ class RunRequest:
         return "-".join(filter(None, [self.workload.name, self.storage_name]))
 
     def settings_fitted_to(self, dataset: Dataset, read_from: Place) -> Settings:
-        settings = self.settings
-        if self.default_read_size and read_from.scheme:
-            settings = settings.with_changes(read_bytes=URL_READ_BYTES)
+        settings, file_format = self.settings, format_named(dataset.format)
+        by_workers = loader_named(settings.loader).builds_whole_batches
+        if self.default_read_size and (read_from.scheme or by_workers):
+            read_bytes = URL_READ_BYTES if read_from.scheme else file_format.library_read_bytes
+            settings = settings.with_changes(read_bytes=read_bytes)
         if self.default_shuffle_buffer:
-            samples_a_rank = dataset.bytes / self.workload.sample_bytes / self.allocation.ranks
-            needed = settings.shuffle == "files" and format_named(dataset.format).holds_many_samples
-            most = int(samples_a_rank * MAX_BUFFERED_SHARE) if needed else 0
+            buffers = self.allocation.ranks * (settings.read_threads if by_workers else 1)
+            needed = settings.shuffle == "files" and file_format.holds_many_samples
+            most = (
+                int(dataset.bytes / self.workload.sample_bytes / buffers * MAX_BUFFERED_SHARE)
+                if needed
+                else 0
+            )
             settings = settings.with_changes(shuffle_buffer=min(settings.shuffle_buffer, most))
         return settings
 

@@ -10,6 +10,7 @@ from stoker.cluster import caps, host, signals
 from stoker.cluster.nodes import Nodes
 from stoker.data import listing, staging
 from stoker.data.dealing import Deal, Dealer
+from stoker.data.loaders import usual_warm_up_steps
 from stoker.data.source import Place
 from stoker.job import setup
 from stoker.job.follow_up import run_experiments
@@ -19,6 +20,7 @@ from stoker.job.prepared_run import PreparedRun
 from stoker.job.request import RunRequest
 from stoker.measurement import MIN_STEPS, Measurement
 from stoker.ranks.plan import INGEST_BYTES_A_NODE
+from stoker.ranks.steps import require_framework
 from stoker.record import Dataset, Settings
 from stoker.storage.base import Storage
 from stoker.storage.counting import EpochCounters
@@ -27,6 +29,8 @@ from stoker.units import format_size
 
 def run(request: RunRequest, folder: Path, dry_run: bool = False) -> None:
     site, allocation = request.site, request.allocation
+    if not (dry_run or site.container):
+        require_framework(request.settings)
     with (
         open_journal(
             folder, site, allocation, dry_run, settings=request.settings, ranks=allocation.ranks
@@ -116,7 +120,9 @@ def _list_and_deal(
     request: RunRequest, journal: Journal, dealer: Dealer
 ) -> tuple[Dataset, Deal, float | None]:
     """Returns the dataset, its deal to the ranks, and a sample's size if that could be found."""
-    catalog = listing.list_on_nodes(dealer.nodes, dealer.origin, journal.work / "catalog", dealer.timeout_s)
+    catalog = listing.list_on_nodes(
+        dealer.nodes, dealer.origin, journal.work / "catalog", dealer.timeout_s, request.workload
+    )
     dataset = Dataset(
         source=request.data.url,
         format=catalog.format,
@@ -140,8 +146,8 @@ def _list_and_deal(
 
 
 def _say_if_too_small(journal: Journal, samples: int, found: str, ranks: int, settings: Settings) -> None:
-    """Notes that no verdict can be given, if so. An epoch's first step does not count towards one."""
-    full_batches = 1 - (1 - MIN_STEPS) // settings.epochs
+    """Notes that no verdict can be given, if so. An epoch's warm-up does not count towards one."""
+    full_batches = usual_warm_up_steps(settings) - (1 - MIN_STEPS) // settings.epochs
     if samples < (needed := full_batches * ranks * settings.batch_size):
         journal.note(
             f"the dataset is too small for a verdict: it has {found}, and "

@@ -6,7 +6,7 @@ from stoker.errors import SetupError
 from stoker.job.options import Options
 from stoker.record import Settings, load_record
 from stoker.site import Site
-from stoker.workload import Workload
+from stoker.workload import LoaderName, Workload
 
 DEFAULT_GPU = "h100"
 
@@ -23,34 +23,47 @@ def _trained_step(path: str, workload: Workload) -> tuple[float, str | None]:
 
 
 def _step(
-    options: Options, site: Site, workload: Workload, batch: int
-) -> tuple[float | None, str | None, str | None]:
-    """Returns the step time, where it comes from, and the GPU that it stands for."""
+    options: Options, site: Site, workload: Workload
+) -> tuple[int, float | None, str | None, str | None]:
+    """Returns the batch size, the step time, where that comes from, and the GPU that it stands for."""
+    batch = options.batch_size or workload.batch_size
     if options.mode == "train":
         if not workload.model:
             raise SetupError(f"workload {workload.name} names no model, so it runs only with --mode emulate")
         if options.step_time is not None or options.step_time_from:
             raise SetupError("a step time is for --mode emulate; training takes the time that it takes")
-        return None, None, options.gpu or site.gpus.model
+        return batch, None, None, options.gpu or site.gpus.model
     if options.step_time is not None:
-        return options.step_time, "--step-time", options.gpu
+        return batch, options.step_time, "--step-time", options.gpu
     if options.step_time_from:
         sample_s, device = _trained_step(options.step_time_from, workload)
-        return sample_s * batch, f"measured in {options.step_time_from}", device
-    gpu = (options.gpu or site.gpus.model or DEFAULT_GPU).lower()
-    published = workload.step_time(gpu)
-    scaled = f", scaled from a batch of {workload.batch_size}" if batch != workload.batch_size else ""
-    return published.seconds * batch / workload.batch_size, published.source + scaled, gpu
+        return batch, sample_s * batch, f"measured in {options.step_time_from}", device
+    usual = (
+        DEFAULT_GPU if DEFAULT_GPU in workload.step_times else next(iter(workload.step_times), DEFAULT_GPU)
+    )
+    gpu = workload.gpu_named(options.gpu or site.gpus.model or usual)
+    published, published_batch = workload.step_time(gpu), workload.batch_on(gpu)
+    batch = options.batch_size or published_batch
+    scaled = f", scaled from a batch of {published_batch}" if batch != published_batch else ""
+    return batch, published.seconds * batch / published_batch, published.source + scaled, gpu
+
+
+def _loader(options: Options, workload: Workload) -> LoaderName:
+    if options.framework != "pytorch":
+        return options.loader or workload.loader
+    if options.mode == "train" and options.loader == "tensorflow":
+        raise SetupError("--framework pytorch reads through PyTorch's DataLoader: leave out --loader")
+    return options.loader or "pytorch"
 
 
 def settings_for(options: Options, site: Site, workload: Workload, default_read_bytes: int) -> Settings:
-    batch_size = options.batch_size or workload.batch_size
-    step_s, step_source, gpu = _step(options, site, workload, batch_size)
+    batch_size, step_s, step_source, gpu = _step(options, site, workload)
     if options.decode and workload.content != "image":
         raise SetupError(f"--decode decodes JPEGs, and workload {workload.name} has none")
     return Settings(
         workload=workload.name,
         mode=options.mode,
+        framework=options.framework if options.mode == "train" else "tensorflow",
         epochs=options.epochs,
         duration_s=options.duration,
         batch_size=batch_size,
@@ -61,8 +74,8 @@ def settings_for(options: Options, site: Site, workload: Workload, default_read_
         allreduce_bytes=workload.gradient_bytes if options.allreduce else 0,
         decode=options.decode or options.mode == "train",
         image_size=options.image_size or workload.image_size,
-        loader=options.loader or workload.loader,
-        shuffle=options.shuffle,
+        loader=_loader(options, workload),
+        shuffle=options.shuffle or workload.shuffle,
         shuffle_buffer=workload.shuffle_buffer if options.shuffle_buffer is None else options.shuffle_buffer,
         read_bytes=options.read_size or default_read_bytes,
         read_threads=options.read_threads or workload.read_threads,

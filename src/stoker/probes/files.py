@@ -19,7 +19,7 @@ from stoker.probes.fio import Load
 from stoker.probes.options import GIB, KIB, MIB, FilesOptions
 from stoker.ranks import counters
 from stoker.units import format_block, format_size
-from stoker.workload import SHIPPED, load_workload
+from stoker.workload import SHIPPED, find_gpu, load_workload
 
 PHASE_TIMEOUT_S = 1800
 MAX_FILES = 50_000  # on a node at once
@@ -70,10 +70,14 @@ def needs(gpu: str, gpus_a_node: int, nodes: int) -> list[Need]:
             gpus=gpus_a_node * nodes,
             file_bytes=each.sample_bytes * each.samples_per_file,
             threads=gpus_a_node * each.read_threads,
-            bytes_per_s=gpus_a_node * nodes * each.batch_size * each.sample_bytes / step.seconds,
+            bytes_per_s=gpus_a_node
+            * nodes
+            * each.batch_on(gpu)
+            * each.sample_bytes
+            / each.step_time(gpu).seconds,
         )
         for each in workloads
-        if (step := each.step_times.get(gpu))
+        if find_gpu(gpu, each.step_times)
     ]
 
 

@@ -7,10 +7,9 @@ import sys
 import traceback
 from pathlib import Path
 
-from mpi4py import MPI
-
 from stoker.errors import StokerError
 from stoker.ranks import binding
+from stoker.ranks.mpi import MPI
 from stoker.ranks.world import tell_driver
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from mpi4py import MPI
+from stoker.ranks.mpi import MPI
 
 
 class Cpu(NamedTuple):

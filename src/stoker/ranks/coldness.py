@@ -26,7 +26,7 @@ class Coldness:
     ) -> None:
         """With `small_files`, the ranks must read through `source`."""
         self._world, self._plan, self._data = world, plan, data
-        self._extents = [] if data.scheme else extents
+        self.take(extents)
         self._file_system = None if data.scheme else host.mount_of(data.url).type
         self._server_disk = counters.disk_of(plan.caches.server_folder)
         self.node_counters = counters.NodeCounters(self._server_disk or counters.disk_of(data.url))
@@ -46,12 +46,18 @@ class Coldness:
         drops_metadata = caches.node_commands and not caches.keeps_locks and self.can_empty_all
         self.warm_metadata = small_files and not data.scheme and not drops_metadata
 
-    def source(self, direct: bool) -> Source:
+    def take(self, extents: Sequence[Extent]) -> None:
+        self._extents = [] if self._data.scheme else extents
+
+    @property
+    def data(self) -> Place:
+        """The data, as the ranks must read it."""
         data = self._data
         evicts = self._evicts_on_open and not data.scheme
-        return connect(
-            data.with_changes(options={**data.options, "evicts": "on open"}) if evicts else data, direct
-        )
+        return data.with_changes(options={**data.options, "evicts": "on open"}) if evicts else data
+
+    def source(self, direct: bool) -> Source:
+        return connect(self.data, direct)
 
     def _sample(self) -> Sequence[Extent]:
         """Returns the extents that show whether the clients' page cache holds the data."""

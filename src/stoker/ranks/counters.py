@@ -1,6 +1,9 @@
 """The kernel's counters: what this process and this node have done so far."""
 
 import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +16,26 @@ from stoker.measurement import NodeLoad
 SECTOR_BYTES = 512
 
 
+def _with_workers(figure: Callable[[psutil.Process], float]) -> float:
+    """Adds up a figure of this process and its descendants. The kernel adds that of a child that has ended."""
+    total = 0.0
+    for process in (own := psutil.Process(), *own.children(recursive=True)):
+        with suppress(psutil.Error):
+            total += figure(process)
+    return total
+
+
 def device_bytes() -> int:
-    """Returns the bytes that the kernel has fetched from block devices for this process."""
-    return int(psutil.Process().io_counters().read_bytes)
+    """Returns the bytes that the kernel has fetched from block devices for this rank."""
+    return int(_with_workers(lambda process: process.io_counters().read_bytes))
+
+
+def cpu_seconds() -> float:
+    def of_children(process: psutil.Process) -> float:
+        user, system, *ended = process.cpu_times()[:4]
+        return sum(ended) + (0 if process.pid == os.getpid() else user + system)
+
+    return time.process_time() + _with_workers(of_children)  # the first is the more exact
 
 
 def disk_of(path: str | None) -> Path | None:

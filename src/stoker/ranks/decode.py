@@ -72,7 +72,9 @@ def main(plan_json: str) -> None:
             coldness.evict()
         coldness.start()
         batches, read_before = loader.batches([settings.seed, epoch, world.rank]), loader.bytes
-        tally = run_epoch(world, step, batches, settings.batch_size, is_time)
+        tally = run_epoch(
+            world, step, batches, settings.batch_size, is_time, warm_up_steps=lambda: loader.warm_up_steps
+        )
         coldness.stop(loader.bytes - read_before)
         judged.append(coldness.judge(epoch == 0))
         batches.close()

@@ -18,7 +18,9 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GRANTS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 
 
-def uses_gpu(visible: int, choice: DeviceChoice, environment: Mapping[str, str]) -> bool:
+def uses_gpu(
+    visible: int, choice: DeviceChoice, environment: Mapping[str, str], framework: str = "TensorFlow"
+) -> bool:
     granted = int(environment.get("SLURM_GPUS_ON_NODE", 0)) > 0 or any(map(environment.get, _GRANTS))
     if choice == "cpu" or (choice == "gpu if usable" and not visible):
         return False
@@ -26,8 +28,8 @@ def uses_gpu(visible: int, choice: DeviceChoice, environment: Mapping[str, str])
         return False
     if not visible:
         raise SetupError(
-            "this job is to train on GPUs, but TensorFlow can use none. Load a CUDA build (see spack.yaml) and "
-            "check the driver; ranks.log has TensorFlow's reason. To train on the CPU, give --device cpu"
+            f"this job is to train on GPUs, but {framework} can use none. Load a CUDA build (see spack.yaml) and "
+            "check the driver; ranks.log may have the reason. To train on the CPU, give --device cpu"
         )
     return True
 
@@ -70,15 +72,15 @@ def choose_gpu(
     if visible == 1 and int(environment.get("SLURM_GPUS_ON_NODE", 1)) >= ranks:
         return 0  # Slurm bound one GPU to each task
     if visible < ranks:
-        raise SetupError(
-            f"{ranks} ranks on this node, but TensorFlow sees {visible} GPUs: one rank takes one GPU"
-        )
+        raise SetupError(f"{ranks} ranks on this node, but CUDA sees {visible} GPUs: one rank takes one GPU")
     return nearest_gpus(cpus_of_ranks, [cpus_near(gpu) for gpu in range(visible)])[local_rank]
 
 
-def gpu_of_rank(world: "World", visible: int, choice: DeviceChoice) -> int | None:
+def gpu_of_rank(
+    world: "World", visible: int, choice: DeviceChoice, framework: str = "TensorFlow"
+) -> int | None:
     """Returns this rank's GPU, or None for the CPU. Every rank must call it."""
-    [on_gpus] = world.total([uses_gpu(visible, choice, os.environ)])
+    [on_gpus] = world.total([uses_gpu(visible, choice, os.environ, framework)])
     if not on_gpus:
         if visible and choice != "cpu":
             world.say("Slurm granted no GPU, so the CPU is used. If GPUs are no GRES here, give --device gpu")

@@ -45,8 +45,12 @@ def run_epoch(
     batch_size: int,
     after_step: Callable[[Tally], bool],
     waits: Callable[[], InputWaits] = InputWaits,
+    warm_up_steps: Callable[[], int] = lambda: 1,
 ) -> Tally:
-    """Runs an epoch. All ranks take as many steps, and all stop if `after_step` returns true on one."""
+    """Runs an epoch. All ranks take as many steps, and all stop if `after_step` returns true on one.
+
+    The steady part begins once every rank has had its warm-up steps.
+    """
     tally, stop, in_first_step = Tally(), False, InputWaits()
 
     def clock() -> float:
@@ -58,7 +62,8 @@ def run_epoch(
         while True:
             samples, batch = (0, None) if stop else next(inputs, (0, None))
             fed = clock()
-            all_samples, stopping = world.total([samples, stop])
+            warming = not tally.steady_steps and tally.steps < warm_up_steps()
+            all_samples, stopping, warming_ranks = world.total([samples, stop, warming])
             agreed = clock()
             if stopping or not all_samples:
                 tally.seconds, tally.complete = agreed - start, not stopping
@@ -71,7 +76,7 @@ def run_epoch(
             tally.seconds = clock() - start
             stop = after_step(tally)
             ended = clock()
-            if tally.steps == 1:
+            if warming_ranks:
                 tally.first_step_s, in_first_step = ended - start, waits()
             elif all_samples == batch_size * world.size:
                 tally.steady_steps += 1

@@ -26,6 +26,8 @@ def main(plan_json: str) -> None:
     for number in range(world.rank, plan.recipe.files, world.size):
         path = plan.folder / maker.name(number)
         if not path.exists():  # files appear whole, so one that is there is done
+            for name, companion in maker.companions(number):
+                target.write(name, companion)
             target.write(maker.name(number), content(number))
         total_bytes += path.stat().st_size
         world.tick()

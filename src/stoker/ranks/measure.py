@@ -6,7 +6,6 @@ import resource
 import time
 
 import numpy as np
-from mpi4py import MPI
 
 from stoker.cluster import caps
 from stoker.data.loaders import loader_named
@@ -14,11 +13,13 @@ from stoker.data.loaders.base import image_decoder
 from stoker.data.read_history import ReadHistory
 from stoker.log import Every
 from stoker.measurement import Bucket, Epoch, Measurement, Rank, Reads, Slice
+from stoker.ranks import counters
 from stoker.ranks.coldness import Coldness
 from stoker.ranks.history import deliver_reads, reads_of, reread_bytes
 from stoker.ranks.loop import InputWaits, Tally, run_epoch
+from stoker.ranks.mpi import MPI
 from stoker.ranks.plan import RankPlan
-from stoker.ranks.share import my_share
+from stoker.ranks.share import my_share, share_afresh
 from stoker.ranks.steps import start_step
 from stoker.ranks.timeline import TimelineRecorder
 from stoker.ranks.world import World
@@ -33,7 +34,7 @@ class _Measuring:
         self.step = start_step(world, plan, share)
         decodes_in_loader = self.settings.decode and not self.step.decodes
         self.coldness = Coldness(world, plan, plan.data, share.extents, share.small_files)
-        self.loader = loader_named(self.settings.loader)(
+        self.loader = self.step.own_loader(self.coldness.data) or loader_named(self.settings.loader)(
             self.coldness.source(self.settings.direct),
             share.extents,
             share.format,
@@ -55,6 +56,8 @@ class _Measuring:
 
     def epoch(self) -> None:
         world, settings, first = self.world, self.settings, not self.epochs
+        if not first and self.loader.deals_afresh and world.size > 1:
+            self._deal_afresh()
         seed = self._choose_order()
         # Pages that were cached before a memory cap are not charged to it.
         if settings.cache == "cold" or (first and settings.memory_cap_bytes):
@@ -62,13 +65,21 @@ class _Measuring:
         self.coldness.start()
         if self.plan.count_epochs:
             world.ask_driver("start counting")
-        cpu_before_s = time.process_time()
+        cpu_before_s, distinct_before = counters.cpu_seconds(), self.loader.distinct_bytes
         batches = self.loader.batches(seed)
         with self.writes.ingesting():
-            tally = run_epoch(world, self.step, batches, settings.batch_size, self._after_step, self._waits)
+            tally = run_epoch(
+                world,
+                self.step,
+                batches,
+                settings.batch_size,
+                self._after_step,
+                self._waits,
+                lambda: self.loader.warm_up_steps,
+            )
             read_bytes, self.read_bytes = self.loader.bytes - self.read_bytes, self.loader.bytes
-            self.cpu_s += time.process_time() - cpu_before_s
-            self.coldness.stop(read_bytes)
+            self.cpu_s += counters.cpu_seconds() - cpu_before_s
+            self.coldness.stop(self.loader.distinct_bytes - distinct_before)
         batches.close()
         reread = reread_bytes(self.plan, self.history, self.loader) if first else 0
         cache, evidence = self.coldness.judge(first, reread)
@@ -92,6 +103,7 @@ class _Measuring:
             cache_evidence=evidence,
             complete=tally.complete,
             steps=tally.steps,
+            warm_up_steps=world.comm.allreduce(self.loader.warm_up_steps, MPI.MAX),
             steady_steps=tally.steady_steps,
             steady_samples=tally.steady_steps * settings.batch_size * world.size,
             tail_s=max(0, tally.seconds - times["first_step_s"] - times["steady_s"]),
@@ -103,6 +115,15 @@ class _Measuring:
             f"epoch {len(self.epochs)}: {epoch.samples:,} samples in {format_seconds(epoch.seconds)}, "
             f"{format_rate(epoch.bytes / epoch.seconds)}, cache {cache}"
         )
+
+    def _deal_afresh(self) -> None:
+        loader = self.loader
+        extents = share_afresh(self.world, self.plan, [self.settings.seed, len(self.epochs)])
+        self.coldness.take(extents)
+        loader.take(extents)
+        loader.prepare(self.world.tick)
+        for number, (_, start, end) in enumerate(loader.extents):  # some rank read each in the last epoch
+            loader.bytes_read_of[number], loader.time_read_of[number] = end - start, time.time()
 
     def _choose_order(self) -> list[int]:
         """Returns the next epoch's seed. The first epoch may start with what was read longest ago or, if warm, last."""
@@ -152,7 +173,7 @@ class _Measuring:
         sizes, opens = buckets("sizes", 1), buckets("open_latency", 1e-9)
         samples = sum(meter.samples for meter in self.loader.meters)
         all_samples, retries, index_bytes = self.world.total(
-            [samples, self.loader.source.retries + self.writes.retries, self.loader.index_bytes]
+            [samples, self.loader.retries + self.writes.retries, self.loader.index_bytes]
         )
         return Reads(
             opens=sum(bucket.count for bucket in opens),

@@ -24,12 +24,14 @@ class Pipeline:
         parse = {
             ("image", "tf.train.Example"): models.image_from_record,
             ("image", "image"): models.image_from_file,
+            ("image", "members"): models.image_from_file,
             ("cube", "tf.train.Example"): models.cube_from_record,
         }.get((workload.content, file_format.encoding))
         if not parse:
             raise SetupError(f"workload {workload.name} cannot train on {file_format.title} files")
         self.classes = max(workload.classes, len(classes))
         self._labels = {name: label for label, name in enumerate(classes)}
+        self._members = file_format if file_format.encoding == "members" else None
         self._batches: Iterator[list[Sample]] = iter([])
         self._iterator: Iterator[Any] = iter([])
         self._failure: Exception | None = None
@@ -47,12 +49,21 @@ class Pipeline:
             .prefetch(settings.prefetch)
         )
 
+    def _labelled(self, sample: Sample) -> tuple[bytes, int]:
+        name, content = sample
+        if not self._members:
+            return content, self._labels.get(class_of(name), 0)
+        try:
+            return self._members.image(content), self._members.label(content)
+        except ValueError as error:
+            raise StokerError(f"{name}: {error}") from None
+
     def _raw(self) -> Iterator[tuple[Any, list[int]]]:
         try:
             while batch := next(self._batches, None):
                 self._recent.append({name for name, _ in batch})
-                contents = np.array([content for _, content in batch], dtype=object)
-                yield contents, [self._labels.get(class_of(name), 0) for name, _ in batch]
+                contents, labels = zip(*map(self._labelled, batch), strict=True)
+                yield np.array(contents, dtype=object), list(labels)
         except Exception as error:  # TensorFlow would bury it in an error of its own
             self._failure = error
 

@@ -27,6 +27,7 @@ class RankPlan(Frozen):
     count_epochs: bool = False  # whether the driver reads the storage's counters around each epoch
     writes: Place | None = None  # for ingest and checkpoints
     just_written: bool = False  # this job staged the data
+    nodes_see_all_files: bool = True  # or else each has only those of its own ranks
     history_file: Path | None = None  # what has been read before, if anything has
     recent_since: float = 0  # what was read from this time on fits in the caches
     by_history: bool = False  # the history, and not the seed alone, orders the first epoch

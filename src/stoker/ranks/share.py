@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from stoker.data.catalog import Catalog
 from stoker.data.dealing import Deal
-from stoker.data.formats import format_named
 from stoker.data.formats.base import FileFormat
 from stoker.data.source import Extent
 from stoker.measurement import SMALL_FILE_BYTES
@@ -36,4 +35,11 @@ class Share:
 
 def my_share(world: World, plan: RankPlan) -> Share:
     deal = Deal.load(plan.deal_file)
-    return Share(deal.catalog, format_named(deal.catalog.format), deal.share(world.rank), deal.indexed)
+    return Share(deal.catalog, deal.catalog.file_format, deal.share(world.rank), deal.indexed)
+
+
+def share_afresh(world: World, plan: RankPlan, seed: Sequence[int]) -> list[Extent]:
+    """Returns this rank's extents for a later epoch. A node that has only its own files deals those."""
+    first = world.rank - world.local_rank
+    among = range(world.size) if plan.nodes_see_all_files else range(first, first + world.local_size)
+    return Deal.load(plan.deal_file).share_afresh(world.rank, among, seed)

@@ -8,12 +8,11 @@ from array import array
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpi4py import MPI
-
 from stoker.cluster.launch import LAUNCHER_REMEDY
 from stoker.cluster.supervisor import MESSAGE, Errand, Phase
 from stoker.errors import SetupError, StokerError
 from stoker.log import Every
+from stoker.ranks.mpi import MPI
 from stoker.record import write_atomically
 
 SPIN_S, CROWDED_SPIN_S = 500e-6, 50e-6  # before a wait sleeps; the second with more ranks than cores

@@ -94,7 +94,7 @@ def site_config(
         ]
         lines += ["launcher:", "  mpi: pmix" if "pmix" in plugins else "  kind: mpirun  # srun has no pmix"]
     if group and group.gpus:
-        model = re.search(r"[vah]100", " ".join([group.gpu_type, *group.features]).lower())
+        model = re.search(r"[vah]100|(?<!g)b200|mi355", " ".join([group.gpu_type, *group.features]).lower())
         lines += [
             "gpus:",
             f"  per_node: {group.gpus}",

@@ -26,12 +26,16 @@ class MakeOptions(Config):
             "Make the dataset N times as large as the nodes' memory. With 5, it outgrows their caches.", "N"
         ),
     ] = None
-    pack: Annotated[str | None, Flag("Pack these JPEG class folders into TFRecord shards.", "PATH|URL")] = (
-        None
-    )
+    pack: Annotated[
+        str | None,
+        Flag(
+            "Pack these JPEG class folders into shards: TFRecord, or WebDataset for a workload of that format.",
+            "PATH|URL",
+        ),
+    ] = None
     replicate: Annotated[str | None, Flag("Copy this dataset --copies times.", "PATH|URL")] = None
     copies: Annotated[Count, Flag("Number of copies that --replicate makes.", "N")] = 5
-    gzip: Annotated[bool, Flag("Compress the TFRecord files with gzip.")] = False
+    gzip: Annotated[bool, Flag("Compress the TFRecord or tar files with gzip.")] = False
     seed: Annotated[Whole, Flag("Random seed for the samples and their order.", "N")] = 0
     ranks: Annotated[Count | None, Flag("Number of writing processes. Default: one for each core.", "N")] = (
         None

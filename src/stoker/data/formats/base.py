@@ -7,7 +7,7 @@ from numpy.random import Generator
 
 from stoker.data.manifest import Recipe
 from stoker.data.meter import Meter
-from stoker.data.source import Extent, File
+from stoker.data.source import FILE_READ_BYTES, Extent, File
 from stoker.errors import SetupError
 
 
@@ -23,8 +23,16 @@ class FileFormat:
     holds_many_samples = False  # then it must define `samples` and `sample_offsets`
     labelled_by_folder = False
     can_be_gzipped = False
+    often_a_stray = False  # such files often lie beside a dataset of another format, and are no part of it
+    reads_neighbours = False  # a sample can be read only with those around it, so cuts waste reads
+    # How the library reads that PyTorch's users open such files with.
+    library_read_bytes = FILE_READ_BYTES
+    library_maps_files = False
     # What a sample's bytes are, which tells a trainer how to decode them.
-    encoding: Literal["tf.train.Example", "image", "other"] = "other"
+    encoding: Literal["tf.train.Example", "image", "members", "other"] = "other"
+
+    def require_library(self) -> None:
+        """Raises a SetupError if the format needs a library that is not installed."""
 
     def is_named_like(self, name: str) -> bool:
         """Says whether a file with no known extension is of this format, by its name."""
@@ -33,6 +41,22 @@ class FileFormat:
     def starts_like(self, head: memoryview) -> bool:
         """Says whether a file with no known extension is of this format, by its first bytes."""
         return False
+
+    def companions(self, name: str) -> list[str]:
+        """Returns the files without which this one cannot be read. They are staged and made with it."""
+        return []
+
+    def companion_starts_like(self, head: memoryview) -> bool:
+        """Says whether a file is of this format, by the first bytes of its first companion."""
+        return False
+
+    def in_sequences_of(self, length: int) -> "FileFormat":
+        """Returns the format for a workload whose samples are this many tokens."""
+        return self
+
+    def library_ranges(self, extent: Extent, block_bytes: int) -> list[tuple[int, int]]:
+        """Returns the parts of a file of one sample in the order that its library reads them, if it has several."""
+        return []
 
     def sample_offsets(self, meter: Meter, file: File, extent: Extent) -> Iterator[int]:
         """Yields the offset of each sample in the extent, and reads as little as it can."""
@@ -49,6 +73,13 @@ class FileFormat:
     def verify(self, sample: bytes) -> None:
         """Raises ValueError for damage that reading does not show. `stoker data check` calls it."""
 
+    def verify_file(self, meter: Meter, file: File, name: str) -> None:
+        """Raises Corrupt for damage that lies in no sample. `stoker data check` calls it for a file with companions."""
+
+    def label(self, sample: bytes) -> int:
+        """Returns the class of the image in a sample that is not labelled by its folder, or raises ValueError."""
+        return 0
+
     def image(self, sample: bytes) -> bytes:
         """Returns the encoded image in a sample, or raises ValueError."""
         raise ValueError(f"{self.title} files hold no images")
@@ -59,6 +90,9 @@ class FileFormat:
     def make_sample(self, recipe: Recipe, size_bytes: int, rng: Generator) -> bytes:
         """Returns a valid sample of about this size, which neither compresses nor deduplicates."""
         raise NotImplementedError
+
+    def make_companions(self, recipe: Recipe, rng: Generator) -> list[bytes]:
+        return []
 
     def pack(self, image: bytes, label: int) -> bytes:
         """Returns a sample that holds this image and its label, for `stoker data make --pack`."""

@@ -1,10 +1,13 @@
 """Image files in class folders, as ImageNet is unpacked."""
 
+import itertools
+
 from numpy.random import Generator
 
 from stoker.data import images
 from stoker.data.formats.base import FileFormat
 from stoker.data.manifest import Recipe
+from stoker.data.source import Extent
 
 
 class ImageFiles(FileFormat):
@@ -12,6 +15,15 @@ class ImageFiles(FileFormat):
     extensions = ("jpg", "jpeg", "jpe", "png")
     labelled_by_folder = True
     encoding = "image"
+    library_read_bytes = 64 << 10
+
+    def library_ranges(self, extent: Extent, block_bytes: int) -> list[tuple[int, int]]:
+        """Pillow reads the header first, which fetches one block, and then the file from its start."""
+        _, start, end = extent
+        edges = {
+            min(start + size, end) for size in (0, block_bytes, max(block_bytes, self.library_read_bytes))
+        }
+        return list(itertools.pairwise(sorted({*edges, end})))
 
     def verify(self, sample: bytes) -> None:
         try:

@@ -7,11 +7,21 @@ import numpy as np
 
 from stoker.data.formats.base import FileFormat
 from stoker.data.manifest import Recipe
+from stoker.data.source import Extent
+
+DIRECTORY_BYTES = 128
 
 
 class Npz(FileFormat):
     title = "npz"
     extensions = ("npz",)
+
+    def library_ranges(self, extent: Extent, block_bytes: int) -> list[tuple[int, int]]:
+        """NumPy reads the first block, then the archive's directory at the end, and then the arrays."""
+        _, start, end = extent
+        head = min(start + block_bytes, end)
+        tail = max(head, end - DIRECTORY_BYTES)
+        return [(start, head), (tail, end), (head, tail)]
 
     def verify(self, sample: bytes) -> None:
         try:

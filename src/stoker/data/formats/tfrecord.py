@@ -3,7 +3,6 @@
 import itertools
 import re
 import struct
-import zlib
 from collections.abc import Iterable, Iterator
 
 from fastcrc.crc32 import iscsi as crc32c
@@ -14,6 +13,7 @@ from stoker.data.formats.base import CannotSplit, FileFormat
 from stoker.data.manifest import Recipe
 from stoker.data.meter import Meter
 from stoker.data.source import Corrupt, Extent, File
+from stoker.data.streams import GZIP_MAGIC, gunzip
 
 HEADER = struct.Struct("<QI")
 _SEAM = struct.Struct("<IQI")
@@ -57,30 +57,14 @@ def _starts_with_record(head: bytes | memoryview) -> bool:
 
 def is_gzip(head: bytes | memoryview) -> bool:
     """Says whether a file is gzipped. A plain record of 559,903 bytes starts like gzip too."""
-    return bytes(head[:3]) == b"\x1f\x8b\x08" and not _starts_with_record(head)
-
-
-def _gunzip(chunks: Iterable[memoryview]) -> Iterator[memoryview]:
-    stream, offset = zlib.decompressobj(31), 0
-    for chunk in chunks:
-        rest: bytes | memoryview = chunk
-        while rest:
-            stream = zlib.decompressobj(31) if stream.eof else stream
-            try:
-                yield memoryview(stream.decompress(rest, 1 << 20))
-            except zlib.error as error:
-                raise Corrupt(f"the gzip stream is corrupt at or after offset {offset}: {error}") from None
-            rest = stream.unused_data if stream.eof else stream.unconsumed_tail
-        offset += len(chunk)
-    if not stream.eof:
-        raise Corrupt(f"the gzip stream is truncated at offset {offset}")
+    return bytes(head[:3]) == GZIP_MAGIC and not _starts_with_record(head)
 
 
 def records(chunks: Iterator[memoryview], keep: bool, offset: int = 0) -> Iterator[bytes]:
     """Verifies each record, and yields its payload or, without `keep`, b"". It holds on to no chunk."""
     first = next(chunks, memoryview(b""))
     chunks = itertools.chain([first], chunks)
-    return _parse(_gunzip(chunks) if is_gzip(first) else chunks, keep, offset)
+    return _parse(gunzip(chunks) if is_gzip(first) else chunks, keep, offset)
 
 
 def _parse(chunks: Iterable[memoryview], keep: bool, offset: int) -> Iterator[bytes]:
@@ -178,7 +162,7 @@ class TFRecord(FileFormat):
 
     def starts_like(self, head: memoryview) -> bool:
         try:
-            return _starts_with_record(next(_gunzip([head]), b"") if is_gzip(head) else head)
+            return _starts_with_record(next(gunzip([head]), b"") if is_gzip(head) else head)
         except Corrupt:
             return False
 
@@ -199,6 +183,9 @@ class TFRecord(FileFormat):
 
     def image(self, sample: bytes) -> bytes:
         return example.bytes_feature(sample, example.IMAGE)
+
+    def label(self, sample: bytes) -> int:
+        return example.integer_feature(sample, example.LABEL)
 
     def make_sample(self, recipe: Recipe, size_bytes: int, rng: Generator) -> bytes:
         if recipe.content == "cube":

@@ -1,32 +1,43 @@
 """A loader decides which bytes of a rank's extents are asked for, in what order and sizes, and how many at once."""
 
-import contextlib
+import itertools
+import math
+import queue
+import random
+import threading
 import time
 from array import array
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.data import images
-from stoker.data.formats.base import CannotSplit, FileFormat
+from stoker.data.formats.base import FileFormat
+from stoker.data.formats.table import Layout, Table
+from stoker.data.loaders.finding import Finder
 from stoker.data.meter import Meter
-from stoker.data.source import Corrupt, Extent, Source
-from stoker.errors import SetupError, StokerError
+from stoker.data.source import Extent, File, Source
+from stoker.errors import StokerError
 from stoker.record import Settings
 
-Sample = tuple[str, bytes]  # its file's name, and its content if that is kept
+T = TypeVar("T")
+Sample = tuple[str, Any]  # its file's name, and its content if that is kept
 Batches = Generator[list[Sample], None, None]
 Decode = Callable[[Sample], Sample]
+Order = Sequence[int]
 
 
 class Loader:
-    """Reads through `meters`, one for each thread. A subclass defines `batches`, with `order` and `note_read`.
+    """Reads through `meters`, one for each thread. A subclass defines `batches`, with `order`, `task` and `read`.
 
     Without `keep`, samples are read and verified but their content is dropped. `decode` runs in the reading threads.
-    With `at_random`, the kernel is told not to read ahead.
+    With `at_random`, the extents are small and scattered.
     """
+
+    deals_afresh = False  # whether a rank gets other samples in each epoch
+    builds_whole_batches = False  # whether each thread does, so that it takes many batches to keep all busy
 
     def __init__(
         self,
@@ -41,55 +52,129 @@ class Loader:
         self.source, self.format, self.settings = source, file_format, settings
         self.keep, self.decode, self.at_random = keep or decode is not None, decode, at_random
         self.meters = [Meter(source, settings.read_bytes) for _ in range(settings.read_threads)]
-        self._take(extents)
+        self.use_layouts({})
+        self.take(extents)
         self.wait_s = 0.0  # that the consumer spent waiting for the threads
         self.index_bytes = 0
-        self.priority: NDArray[np.float64] | None = None  # of each extent; the lowest are read first
+        self._next_check = 0.0
 
-    def _take(self, extents: Sequence[Extent]) -> None:
-        self.extents = extents
+    def use_layouts(self, layouts: dict[str, Layout]) -> None:
+        self.layouts = layouts
+        for meter in self.meters:
+            meter.layouts, meter.samples_at_random = layouts, self.settings.shuffle == "records"
+
+    def take(self, extents: Sequence[Extent]) -> None:
+        """Takes these extents in place of the last. `prepare` comes next."""
+        self.extents, self.passes = extents, 1
+        self.priority: NDArray[np.float64] | None = None  # of each extent; the lowest are read first
         self.bytes_read_of, self.time_read_of = array("q", [0]) * len(extents), array("d", [0]) * len(extents)
+
+    def prepare(self, tick: Callable[[], None] = lambda: None) -> None:
+        """Finds the tables' layouts, and the samples that are to be read at random. This is no part of an epoch."""
+        at_random = self.settings.shuffle == "records" and self.format.holds_many_samples
+        finder = Finder(self.source, self.format, self.settings, tick)
+        if isinstance(self.format, Table) and (at_random or self.format.laid_out_beforehand):
+            self.use_layouts(finder.layouts(self.extents, self.layouts))
+        if at_random:
+            samples, passes = finder.samples(self.extents, self.layouts)
+            self.take(samples)
+            self.at_random, self.passes = True, passes
+        self.index_bytes += finder.bytes
 
     def batches(self, seed: Sequence[int]) -> Batches:
         """Yields one epoch: every sample once. Reading starts at the first batch, and stops when this is closed."""
         raise NotImplementedError
 
-    def order(self, seed: Sequence[int]) -> NDArray[np.int64]:
+    def order(self, seed: Sequence[int]) -> memoryview:
         """Returns the numbers of the extents in the order for an epoch, which is random within each priority."""
         numbers = np.random.default_rng(seed).permutation(len(self.extents))
-        return numbers if self.priority is None else numbers[self.priority[numbers].argsort(kind="stable")]
+        return (
+            numbers if self.priority is None else numbers[self.priority[numbers].argsort(kind="stable")]
+        ).data
 
-    def note_read(self, number: int, size_bytes: int) -> None:
-        """Notes for the read history that this much has just been read from the start of an extent."""
-        if size_bytes > self.bytes_read_of[number]:
-            self.bytes_read_of[number] = size_bytes
-        self.time_read_of[number] = time.time()
+    def task(self, order: Order, place: int) -> tuple[int, Extent]:
+        """Returns an extent's number, and what to read of it. An epoch goes through the order `passes` times."""
+        if self.passes == 1:
+            return order[place], self.extents[order[place]]
+        part, place = divmod(place, len(order))
+        name, start, end = self.extents[order[place]]
+        first, stop = (start + (end - start) * edge // self.passes for edge in (part, part + 1))
+        return order[place], Extent(name, first, stop)
+
+    def contents(self, meter: Meter, file: File, extent: Extent) -> Iterable[bytes]:
+        return self.format.samples(meter, file, extent, self.keep)
+
+    def read(self, meter: Meter, file: File, number: int, extent: Extent) -> Iterator[Sample]:
+        """Yields a task's samples, and notes for the read history how far into its extent the reading came."""
+        name, bytes_before, whole = extent.name, meter.bytes, False
+        try:
+            for content in self.contents(meter, file, extent):
+                yield name, content
+            whole = True
+        finally:
+            size = extent.end - extent.start
+            size = size if whole else min(size, meter.bytes - bytes_before)
+            skipped = extent.start - self.extents[number].start if self.passes > 1 else 0
+            self.bytes_read_of[number] = max(self.bytes_read_of[number], skipped + size)
+            self.time_read_of[number] = time.time()
 
     @property
     def bytes(self) -> int:
         return sum(meter.bytes for meter in self.meters)
 
-    def prepare(self, tick: Callable[[], None] = lambda: None) -> None:
-        """Makes each sample an extent of its own, if they are to be read at random. This is no part of an epoch."""
-        if self.settings.shuffle == "records" and self.format.holds_many_samples:
-            rows = array("q")
-            with ThreadPoolExecutor(len(self.meters)) as pool:
-                for found, read_bytes in pool.map(self._find_samples, range(len(self.extents))):
-                    rows += found
-                    self.index_bytes += read_bytes
-                    tick()
-            self._take(_SampleExtents(self.extents, rows))
-            self.at_random = True
+    @property
+    def distinct_bytes(self) -> int:
+        """Leaves out what was read again, as a table's chunk is for each of its rows."""
+        of_rows = sum(meter.bytes_of_rows for meter in self.meters)
+        return min(self.bytes, int(of_rows)) if of_rows else self.bytes
 
-    def _find_samples(self, number: int) -> tuple["array[int]", int]:
-        extent, meter = self.extents[number], Meter(self.source, 4096)
-        try:
-            with naming_the_file(meter), contextlib.closing(meter.open(extent.name, random=True)) as file:
-                starts = list(self.format.sample_offsets(meter, file, extent))
-        except CannotSplit as error:
-            raise SetupError(f"{error}, and cannot be read at random: use --shuffle files") from None
-        rows = zip(starts, [*starts[1:], extent.end], strict=True)
-        return array("q", [value for start, end in rows for value in (number, start, end)]), meter.bytes
+    @property
+    def retries(self) -> int:
+        return self.source.retries
+
+    @property
+    def warm_up_steps(self) -> int:
+        """The steps whose samples were read before the first step, and which so say nothing of the storage."""
+        at_once = [meter.most_samples_of_a_read for meter in self.meters]
+        batch_size = self.settings.batch_size
+        return max(1, math.ceil(sum(samples for samples in at_once if samples > batch_size) / batch_size))
+
+    def start_threads(self, work: Callable[[int], None]) -> list[threading.Thread]:
+        """Calls `work` in a thread for each meter, with that meter's number."""
+        threads = [
+            threading.Thread(target=work, args=[number], daemon=True) for number in range(len(self.meters))
+        ]
+        for meter, thread in zip(self.meters, threads, strict=True):
+            meter.stopped = False
+            thread.start()
+        return threads
+
+    def stop_threads(
+        self, threads: list[threading.Thread], unblock: Callable[[], object] = lambda: None
+    ) -> None:
+        self.stop()
+        for thread in threads:
+            while thread.is_alive():
+                self.check_for_hangs()
+                unblock()
+                thread.join(0.001)
+
+    def wait_for(self, get: Callable[[bool, float], T | Exception]) -> T:
+        """Takes what a thread has put on a queue, and raises it if it is an error."""
+        while True:
+            start = time.perf_counter()
+            if start > self._next_check:
+                self.check_for_hangs()
+                self._next_check = start + 0.5
+            try:
+                item = get(True, 0.5)
+            except queue.Empty:
+                continue
+            finally:
+                self.wait_s += time.perf_counter() - start
+            if isinstance(item, Exception):
+                raise item
+            return item
 
     def stop(self) -> None:
         """Ends the epoch at each thread's next read. Any thread may call it."""
@@ -103,28 +188,24 @@ class Loader:
                 raise StokerError(f"reading {meter.name} has hung for {limit_s:g} s (--read-timeout)")
 
 
-class _SampleExtents(Sequence[Extent]):
-    """An extent for each sample, in 24 bytes."""
-
-    def __init__(self, extents: Sequence[Extent], rows: "array[int]") -> None:
-        self._extents, self._rows = extents, np.asarray(rows).reshape(-1, 3)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, row: int) -> Extent:  # type: ignore[override]
-        number, start, end = self._rows[row].tolist()
-        return Extent(self._extents[number].name, start, end)
+def shuffled(arrivals: Iterable[Iterable[T]], buffer_size: int, rng: random.Random) -> Iterator[T]:
+    items = itertools.chain.from_iterable(arrivals)
+    return _through_buffer(items, buffer_size, rng) if buffer_size else items
 
 
-@contextlib.contextmanager
-def naming_the_file(meter: Meter) -> Iterator[None]:
-    try:
-        yield
-    except Corrupt as error:
-        raise StokerError(f"{meter.name}: {error}") from None
-    except OSError as error:
-        raise StokerError(f"cannot read {meter.name}: {error.strerror or error}") from None
+def _through_buffer(items: Iterator[T], buffer_size: int, rng: random.Random) -> Iterator[T]:
+    buffer = list(itertools.islice(items, buffer_size))
+    for item in items:
+        slot = int(rng.random() * buffer_size)
+        yield buffer[slot]
+        buffer[slot] = item
+    rng.shuffle(buffer)
+    yield from buffer
+
+
+def batched(items: Iterator[T], size: int) -> Iterator[list[T]]:
+    while batch := list(itertools.islice(items, size)):
+        yield batch
 
 
 def image_decoder(file_format: FileFormat, image_size: int) -> Decode:

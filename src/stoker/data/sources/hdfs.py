@@ -73,6 +73,9 @@ class HdfsFile:
 
         return memoryview(self._retry(request))
 
+    def size(self) -> int:
+        return int(self._reader.size)
+
     def close(self) -> None:
         pass
 

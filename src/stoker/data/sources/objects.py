@@ -39,6 +39,9 @@ class ObjectFile:
     def read(self, offset: int, size: int, scratch: memoryview) -> memoryview:
         return memoryview(self._retry(lambda: self._store.get_range(self._name, start=offset, length=size)))
 
+    def size(self) -> int:
+        return int(self._retry(lambda: self._store.head(self._name))["size"])
+
     def close(self) -> None:
         pass
 

@@ -3,9 +3,10 @@
 import ctypes
 import errno
 import itertools
+import mmap
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from stat import S_ISREG
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from stoker.data.source import ListedFile, Place
 from stoker.errors import SetupError
 
 ALIGNMENT = 4096  # of O_DIRECT's offsets, sizes and buffers
+MAPPED_READS = 16  # between times that a mapping gives up its pages
 
 
 class Subfolder(NamedTuple):
@@ -31,8 +33,40 @@ class PosixFile:
     def read(self, offset: int, size: int, scratch: memoryview) -> memoryview:
         return scratch[: os.preadv(self.descriptor, [scratch[:size]], offset)]
 
+    def size(self) -> int:
+        return os.fstat(self.descriptor).st_size
+
     def close(self) -> None:
         os.close(self.descriptor)
+
+
+class MappedFile:
+    """Is read by page faults, around each of which the kernel reads ahead.
+
+    The kernel is made to copy from the mapping, so that a fault holds no lock of Python's, and one that fails is an
+    error and no SIGBUS.
+    """
+
+    def __init__(self, file: PosixFile) -> None:
+        with closing(file):
+            self._mapping = mmap.mmap(file.descriptor, 0, prot=mmap.PROT_READ)
+        self._copy, self._reads = PosixFile(os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)), 0
+
+    def read(self, offset: int, size: int, scratch: memoryview) -> memoryview:
+        self._reads += 1
+        if self._reads % MAPPED_READS == 0:
+            self._mapping.madvise(
+                mmap.MADV_DONTNEED
+            )  # the pages stay cached, but are no longer this process's
+        with memoryview(self._mapping)[offset : offset + size] as wanted:
+            return self._copy.read(0, os.pwrite(self._copy.descriptor, wanted, 0), scratch)
+
+    def size(self) -> int:
+        return len(self._mapping)
+
+    def close(self) -> None:
+        self._mapping.close()
+        self._copy.close()
 
 
 class DirectFile(PosixFile):

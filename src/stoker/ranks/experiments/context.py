@@ -4,12 +4,14 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 
+from stoker.data.formats.table import Table
 from stoker.data.loaders import loader_named
 from stoker.data.loaders.base import Decode, Loader
+from stoker.data.loaders.finding import Finder
 from stoker.data.meter import Meter
 from stoker.data.source import Extent, Source
 from stoker.measurement import Experiment
-from stoker.ranks.experiments.supply import CutShort, Supply
+from stoker.ranks.experiments.supply import CutShort, Supply, size_of
 from stoker.ranks.experiments.timing import Unparsed, added_up, longest_first
 from stoker.ranks.experiments_plan import ExperimentsPlan
 from stoker.ranks.share import my_share
@@ -19,6 +21,7 @@ from stoker.record import Settings
 MORE_THREADS = 4  # times the run's
 LARGER_READS = 4  # times the run's
 SMALL_READ_BYTES = 4096
+BATCHES_A_THREAD = 8
 MOMENTS = 25  # about as many as all experiments take
 SHORTEST_S, LONGEST_S = 0.4, 3.0
 
@@ -31,6 +34,8 @@ class Context:
         self.supply = Supply(world, plan, self.share)
         self.settings = self.as_a_run_would(plan.settings.read_threads)
         self.source = self.supply.coldness.source(plan.settings.direct)
+        finder = Finder(self.source, self.share.format, plan.settings, world.tick)
+        self._layouts = finder.layouts(self.supply.extents, {}) if self.reads_rows else {}
         self._moments: dict[tuple[str, ...], list[Experiment]] = {}
         longest_s = min(max(0.8, plan.run_s / 20), LONGEST_S, plan.limit_s / 2 / MOMENTS)
         self.moment_s = max(SHORTEST_S, min(longest_s, self.supply.seconds_left() / MOMENTS))
@@ -73,17 +78,31 @@ class Context:
         source: Source | None = None,
         decode: Decode | None = None,
     ) -> Loader:
-        """Returns the run's loader with no shuffle buffer, whose samples would count as read in no time."""
-        unparsed = Unparsed(self.plan.sample_bytes, self.share.format.holds_many_samples)
-        loader = loader_named(settings.loader)(
+        """Returns the run's loader with no shuffle buffer, whose samples would count as read in no time.
+
+        Where each thread builds whole batches, they are made so small that the few extents give every thread several.
+        """
+        kind, file_format = loader_named(settings.loader), self.share.format
+        if kind.builds_whole_batches:
+            samples = size_of(extents) / self.plan.sample_bytes
+            fitting = int(samples / (BATCHES_A_THREAD * settings.read_threads))
+            settings = settings.with_changes(batch_size=max(1, min(settings.batch_size, fitting)))
+        as_rows = self.reads_rows and not at_random
+        loader = kind(
             source or self.source,
             extents,
-            unparsed,
+            file_format if as_rows else Unparsed(self.plan.sample_bytes, file_format),
             settings.with_changes(shuffle_buffer=0),
             decode=decode,
             at_random=at_random or self.supply.at_random,
         )
+        loader.use_layouts(self._layouts)
         return longest_first(loader)
+
+    @property
+    def reads_rows(self) -> bool:
+        """Tells whether a table's rows are read at random. Only its own format knows what reads that takes."""
+        return self.supply.at_random and isinstance(self.share.format, Table)
 
     def settle(self, extents: Sequence[Extent]) -> None:
         """Waits behind whatever the last experiment left the storage to read ahead, by reading one cold page."""
@@ -105,5 +124,9 @@ class Context:
             read_bytes = min(
                 read_bytes, direct_from - SMALL_READ_BYTES
             )  # direct I/O would be a second change
-        larger = whole_bytes > 2 * settings.read_bytes and read_bytes > settings.read_bytes
+        in_parts = (
+            loader_named(settings.loader).builds_whole_batches and not self.share.format.holds_many_samples
+        )
+        in_parts = in_parts and settings.read_bytes <= self.share.format.library_read_bytes
+        larger = (whole_bytes > 2 * settings.read_bytes or in_parts) and read_bytes > settings.read_bytes
         return settings.with_changes(read_bytes=read_bytes) if larger else None

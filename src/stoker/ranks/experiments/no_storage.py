@@ -7,12 +7,13 @@ from contextlib import closing
 
 import numpy as np
 
+from stoker.data.formats.table import Table
 from stoker.data.loaders import loader_named
 from stoker.data.loaders.base import Decode, image_decoder
 from stoker.data.source import Extent, Place, connect
 from stoker.measurement import Experiment
 from stoker.ranks.experiments.context import Context
-from stoker.ranks.experiments.timing import read_through
+from stoker.ranks.experiments.timing import Unparsed, read_through
 from stoker.ranks.loop import run_epoch
 from stoker.ranks.steps.emulated import EmulatedStep
 
@@ -44,6 +45,12 @@ class FromMemory:
         self._context, settings, file_format = context, context.settings, context.share.format
         emulated = settings.decode and settings.mode == "emulate"
         self._decode = image_decoder(file_format, settings.image_size) if emulated else None
+        self._format = file_format
+        self._samples: list[bytes]
+        if isinstance(file_format, Table):  # its rows are never parsed, and mean nothing without their file
+            self._format, self._samples = Unparsed(context.plan.sample_bytes, file_format), []
+            self._files = [_in_memory(bytes(CACHED_BYTES))]
+            return
         self._samples = contents = self._few_samples()
         if file_format.holds_many_samples:
             file_bytes = min(context.share.catalog.bytes / context.share.catalog.files, CACHED_BYTES)
@@ -81,7 +88,7 @@ class FromMemory:
         loader = loader_named(context.settings.loader)(
             connect(Place(url="/proc/self/fd")),
             files * (200_000 // len(files)),
-            context.share.format,
+            self._format,
             context.settings,
             decode=self._decode,
         )

@@ -40,7 +40,9 @@ class Reading:
         requests, disk_bytes = self._world.total((counters.disk_reads(self._disk) - before).tolist())
         context.supply.used(loader)
         self._last = found.with_changes(
-            samples_per_s=found.bytes_per_s / context.plan.sample_bytes,
+            samples_per_s=found.samples_per_s
+            if context.reads_rows
+            else found.bytes_per_s / context.plan.sample_bytes,
             disk_request_bytes=disk_bytes / max(1, requests),
             reread=context.supply.reread,
         )
@@ -92,7 +94,10 @@ class Reading:
             for name, start, end in context.supply.take(size_bytes, size_bytes)
             for at in range(start - start % SMALL_READ_BYTES + SMALL_READ_BYTES, end, STRIDE_BYTES) or [start]
         ]
-        loader = context.loader(pages, self._settings.with_changes(read_threads=threads), at_random=True)
+        plain = self._settings.with_changes(
+            read_threads=threads, loader="tensorflow"
+        )  # which waits for no turn
+        loader = context.loader(pages, plain, at_random=True)
         loader.priority = None
         return loader
 

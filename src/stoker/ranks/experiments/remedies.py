@@ -18,6 +18,7 @@ from stoker.ranks.experiments.context import MORE_THREADS, SMALL_READ_BYTES, Con
 from stoker.ranks.experiments.supply import in_pieces
 from stoker.ranks.experiments.timing import gain_over
 from stoker.ranks.loop import Tally, run_epoch
+from stoker.ranks.mpi import MPI
 from stoker.ranks.steps.emulated import EmulatedStep
 from stoker.record import Settings
 
@@ -47,15 +48,25 @@ class Remedies:
         )
 
     def _feed(self, loader: Loader) -> Experiment:
-        context, world, settings = self._context, self._world, loader.settings
+        context, world = self._context, self._world
+        batch_size = world.comm.allreduce(loader.settings.batch_size, MPI.MIN)  # each rank has fitted its own
+        settings = loader.settings = loader.settings.with_changes(batch_size=batch_size)
 
         def is_enough(so_far: Tally) -> bool:
             world.tick()
-            return so_far.seconds > self._seconds and so_far.steps > LEAST_STEPS
+            whole_rounds = so_far.steps % loader.warm_up_steps == 0
+            return so_far.seconds > self._seconds and so_far.steady_steps >= LEAST_STEPS and whole_rounds
 
         with closing(loader.batches([0])) as batches:
             step = EmulatedStep(world, context.plan, context.share)
-            tally = run_epoch(world, step, batches, settings.batch_size, is_enough)
+            tally = run_epoch(
+                world,
+                step,
+                batches,
+                settings.batch_size,
+                is_enough,
+                warm_up_steps=lambda: loader.warm_up_steps,
+            )
         compute_s, steady_s = world.total([tally.compute_s, tally.steady_s])
         judged = tally.steady_steps >= LEAST_STEPS - 1
         rate = tally.steady_steps * settings.batch_size * world.size**2 / steady_s if judged else 0
@@ -128,7 +139,7 @@ class Remedies:
     def staging(self) -> None:
         """Reads files like the data's from each node's own disk."""
         plan = self._context.plan
-        if not (plan.writes and plan.local_storage):
+        if not (plan.writes and plan.local_storage) or self._context.reads_rows:
             return
         folder = plan.writes
 

@@ -4,7 +4,6 @@ import math
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
@@ -20,12 +19,15 @@ from stoker.ranks.world import World
 ADDED_UP = ("samples_per_s", "bytes_per_s", "reads_per_s", "opens_per_s", "small_reads_per_s", "cpu_busy")
 
 
-@dataclass
 class Unparsed(FileFormat):
-    """Reads extents that start anywhere, checks nothing, and counts a sample for each `sample_bytes`."""
+    """Reads extents that start anywhere as it would those of a format, checks nothing, and counts by `sample_bytes`."""
 
-    sample_bytes: float
-    holds_many_samples: bool = False
+    def __init__(self, sample_bytes: float, like: FileFormat) -> None:
+        self.sample_bytes, self._like = sample_bytes, like
+        self.holds_many_samples, self.library_read_bytes = like.holds_many_samples, like.library_read_bytes
+
+    def library_ranges(self, extent: Extent, block_bytes: int) -> list[tuple[int, int]]:
+        return self._like.library_ranges(extent, block_bytes)
 
     def samples(self, meter: Meter, file: File, extent: Extent, keep: bool) -> Iterator[bytes]:
         before = meter.bytes

@@ -4,7 +4,10 @@ import math
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from stoker.data.loaders.base import Sample
+from stoker.data.loaders.base import Loader, Sample
+from stoker.data.source import Place
+
+LEARNING_RATE = 0.002
 
 Inputs = Generator[tuple[int, Any], None, None]  # each batch with its number of samples
 
@@ -16,6 +19,10 @@ class Step:
     busy_until = 0.0  # by perf_counter, where `run` returns before the step is over
     device: str | None = None
     versions: dict[str, str] = {}
+
+    def own_loader(self, data: Place) -> Loader | None:
+        """Returns the loader, if the step's framework brings one."""
+        return None
 
     def feed(self, batches: Iterator[list[Sample]]) -> Inputs:
         """Turns raw batches into the step's input."""

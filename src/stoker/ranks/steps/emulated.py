@@ -4,8 +4,8 @@ import ctypes
 from time import perf_counter, sleep
 
 import numpy as np
-from mpi4py import MPI
 
+from stoker.ranks.mpi import MPI
 from stoker.ranks.plan import RankPlan
 from stoker.ranks.share import Share
 from stoker.ranks.steps.base import Step

@@ -16,10 +16,9 @@ from stoker.ranks.device_feed import DeviceFeed
 from stoker.ranks.pipeline import Pipeline
 from stoker.ranks.plan import RankPlan
 from stoker.ranks.share import Share
-from stoker.ranks.steps.base import Inputs, Step
+from stoker.ranks.steps.base import LEARNING_RATE, Inputs, Step
 from stoker.ranks.world import World
 
-LEARNING_RATE = 0.002
 MIN_IMAGE_SIZE = 32  # five halvings
 
 

@@ -2,22 +2,24 @@
 
 import os
 import tempfile
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.data import manifest
 from stoker.data.catalog import PART_FILES, Catalog
-from stoker.data.formats import format_named
+from stoker.data.formats.base import FileFormat
 from stoker.data.listing import list_here
 from stoker.data.loaders import loader_named
 from stoker.data.loaders.base import Sample, image_decoder
-from stoker.data.source import FILE_READ_BYTES, URL_READ_BYTES, Place, connect
+from stoker.data.meter import Meter, naming_the_file
+from stoker.data.source import FILE_READ_BYTES, URL_READ_BYTES, Extent, Place, Source, connect
 from stoker.errors import StokerError
 from stoker.log import Every, say
 from stoker.record import Settings
 from stoker.storage import find_data, load_checked_site
 from stoker.units import format_size
-from stoker.workload import Format
+from stoker.workload import Format, load_workload
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,16 @@ class Checked:
     ignored_files: int
 
 
+def _verify_companions(source: Source, file_format: FileFormat, extents: list[Extent]) -> None:
+    meter = Meter(source, URL_READ_BYTES)
+    for name in (extent.name for extent in extents if file_format.companions(extent.name)):
+        with naming_the_file(meter), closing(meter.open(name)) as file:
+            file_format.verify_file(meter, file, name)
+
+
 def _read_all(data: Place, catalog: Catalog, decode: bool) -> int:
     """Returns the number of samples."""
-    file_format, source = format_named(catalog.format), connect(data)
+    file_format, source = catalog.file_format, connect(data)
     read_bytes = URL_READ_BYTES if data.scheme else FILE_READ_BYTES
     settings = Settings(workload="", batch_size=64, read_bytes=read_bytes, read_threads=8)
 
@@ -47,6 +56,7 @@ def _read_all(data: Place, catalog: Catalog, decode: bool) -> int:
     progress, samples, earlier_bytes = Every(5), 0, 0
     for start in range(0, catalog.files, PART_FILES):
         extents = [file.whole for file in catalog.read(start, min(start + PART_FILES, catalog.files))]
+        _verify_companions(source, file_format, extents)
         loader = loader_named(settings.loader)(source, extents, file_format, settings, decode=look)
         for batch in loader.batches([0]):
             samples += len(batch)
@@ -56,13 +66,13 @@ def _read_all(data: Place, catalog: Catalog, decode: bool) -> int:
     return samples
 
 
-def check(name: str, site_name: str | None, decode: bool) -> Checked:
+def check(name: str, site_name: str | None, decode: bool, workload: str | None = None) -> Checked:
     """Reads every sample, and raises a StokerError at the first that is damaged."""
     site = load_checked_site(site_name)
     os.environ.update(site.environment)
     data = find_data(site, name)
     with tempfile.TemporaryDirectory(prefix="stoker-catalog-") as scratch:
-        found = list_here(data, Path(scratch))
+        found = list_here(data, Path(scratch), load_workload(workload) if workload else None)
         samples = _read_all(data, found, decode)
     made = None if data.scheme else manifest.load(Path(data.url))
     if made and made.bytes is None:

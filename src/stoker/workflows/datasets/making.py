@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from stoker.cluster import allocation, host, signals
-from stoker.cluster.launch import Launch, check_launcher
+from stoker.cluster.launch import Launch, check_launcher, most_ranks
 from stoker.cluster.nodes import connect as connect_nodes
 from stoker.cluster.supervisor import Supervisor
 from stoker.data import manifest
@@ -26,7 +26,7 @@ from stoker.workload import Format, Workload, load_workload
 
 DEFAULT_BYTES = 1_000_000_000
 MIN_DEFAULT_FILES = 8
-PACKED_FORMAT: Format = "tfrecord"
+PACKED_FORMAT: Format = "tfrecord"  # unless the workload has shards of images in another
 PACKED_SAMPLES_A_FILE = 1251  # as in ImageNet's shards
 MAX_FILES = 100_000_000
 SILENCE_S = 1800  # the last flush of a large dataset is silent
@@ -36,10 +36,11 @@ def _generated(options: MakeOptions, workload: Workload, memory_bytes: int) -> R
     sample_bytes = options.sample_size or workload.sample_bytes
     per_file = options.samples_per_file or workload.samples_per_file
     file_format = format_named(workload.format)
-    if (per_file > 1 and not file_format.holds_many_samples) or (
-        options.gzip and not file_format.can_be_gzipped
-    ):
+    if (per_file > 1 or options.gzip) and not file_format.holds_many_samples:
         raise SetupError(f"a {workload.format} file holds one sample and is not gzipped")
+    if options.gzip and not file_format.can_be_gzipped:
+        raise SetupError(f"{file_format.title} files are not gzipped: leave out --gzip")
+    file_format.require_library()
     wanted_bytes = options.size or (options.memory_times or 0) * memory_bytes
     files = math.ceil((wanted_bytes or DEFAULT_BYTES) / sample_bytes / per_file)
     return Recipe(
@@ -61,11 +62,13 @@ def _derived(options: MakeOptions, workload: Workload, source: str, found: Catal
         return Recipe(action="replicate", format=found.format, files=count * options.copies, source=source)
     if not format_named(found.format).labelled_by_folder:
         raise SetupError(f"--pack takes JPEG class folders, and {source} holds {found.format} files")
-    of_images = format_named(workload.format).labelled_by_folder
-    per_file = options.samples_per_file or (PACKED_SAMPLES_A_FILE if of_images else workload.samples_per_file)
+    shards = format_named(workload.format)
+    of_images = shards.holds_many_samples and shards.encoding != "other"
+    packed = workload.format if of_images else PACKED_FORMAT
+    per_file = options.samples_per_file or (workload.samples_per_file if of_images else PACKED_SAMPLES_A_FILE)
     files = min(count, options.files or math.ceil(count / per_file))
     return Recipe(
-        action="pack", format=PACKED_FORMAT, files=files, gzip=options.gzip, seed=options.seed, source=source
+        action="pack", format=packed, files=files, gzip=options.gzip, seed=options.seed, source=source
     )
 
 
@@ -99,14 +102,15 @@ def make(folder: Path, options: MakeOptions) -> Manifest:
     site, workload = load_checked_site(options.site), load_workload(options.workload)
     os.environ.update(site.environment)
     granted, folder = allocation.current(), folder.absolute()
-    check_launcher(site, granted)
+    ranks = options.ranks or most_ranks(site, granted)
+    check_launcher(site, granted.with_ranks(ranks))
     with tempfile.TemporaryDirectory(prefix="stoker-catalog-") as scratch:
         origin = found = None
         if name := options.pack or options.replicate:
             origin = find_data(site, name)
             if folder.resolve().is_relative_to(Path(origin.url).resolve()):
                 raise SetupError(f"{folder} is inside {origin.url}, and would become a part of it")
-            found = list_here(origin, Path(scratch))
+            found = list_here(origin, Path(scratch), None if options.pack else workload)
             recipe = _derived(options, workload, origin.url, found)
             expected_bytes = found.bytes * (options.copies if options.replicate else 1)
         else:
@@ -118,7 +122,7 @@ def make(folder: Path, options: MakeOptions) -> Manifest:
         work = folder / ".stoker-work"  # a kill leaves it behind, and the next attempt removes it
         work.mkdir(exist_ok=True)
         originals = found and found.in_name_order(work)
-    granted = granted.with_ranks(min(options.ranks or sum(granted.cpus), recipe.files))
+    granted = granted.with_ranks(min(ranks, recipe.files))
     say(f"writing {recipe.files:,} files, about {format_size(expected_bytes)}, on {granted.ranks} ranks")
     classes = originals.classes() if originals and options.pack else []
     plan = MakePlan(

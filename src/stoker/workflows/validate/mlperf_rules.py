@@ -23,7 +23,7 @@ def rules_met(record: Record, search: Search) -> list[Rule]:
         ),
         (
             "MLPerf Storage's step time and batch size",
-            settings.step_source == "MLPerf Storage 2.0",
+            settings.step_source in ("MLPerf Storage 2.0", "MLPerf Storage 3.0"),
             f"step time from {settings.step_source}",
         ),
         (

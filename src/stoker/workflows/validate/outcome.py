@@ -42,7 +42,7 @@ class Judge:
             return (
                 f"the cache was warm ({trial.cache_evidence}). Use data on the storage itself, and more of it"
             )
-        needed_s = MIN_STEPS * (settings.step_s or 0) / settings.busy_threshold
+        needed_s = (MIN_STEPS - 1 + trial.warm_up_steps) * (settings.step_s or 0) / settings.busy_threshold
         ran_out = trial.seconds < (settings.duration_s or 0)
         if trial.steps < MIN_STEPS and (trial.seconds < needed_s or ran_out):
             remedy = (

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from stoker.cluster import signals
 from stoker.data.dealing import Deal, TooLittleData
+from stoker.data.loaders import usual_warm_up_steps
 from stoker.job.follow_up import run_experiments
 from stoker.job.prepared_run import PreparedRun
 from stoker.measurement import MIN_STEPS, Measurement
@@ -41,7 +42,8 @@ class Trials:
     def data_can_feed(self) -> int:
         """Returns the most ranks that the dataset gives enough steps to be judged."""
         samples = round(self._run.dataset.bytes / self.sample_bytes)
-        return max(1, int(min(samples // (MIN_STEPS * self._run.settings.batch_size), self._most_with_data)))
+        steps = MIN_STEPS - 1 + usual_warm_up_steps(self._run.settings)
+        return max(1, int(min(samples // (steps * self._run.settings.batch_size), self._most_with_data)))
 
     def _trial_of(self, gpus: int) -> PreparedRun:
         """Deals the whole dataset. By the read history, each rank starts with what no trial has read."""
@@ -80,15 +82,22 @@ class Trials:
         self._learn_sample_size(trial, measured)
         [epoch] = measured.epochs
         steps = epoch.steady_steps + 1
-        uneven = epoch.steps > steps  # a rank ran out of data, and the others went on
+        uneven = (
+            epoch.steps > epoch.steady_steps + epoch.warm_up_steps
+        )  # a rank ran out of data, and the others went on
         if may_shrink and measured.too_short and (epoch.complete or uneven):
-            self._most_with_data = gpus * steps // MIN_STEPS
+            self._most_with_data = (
+                gpus
+                * min(epoch.steps, steps - 1 + epoch.warm_up_steps)
+                // (MIN_STEPS - 1 + epoch.warm_up_steps)
+            )
             return None
         self.measured[gpus] = min(self.measured.get(gpus, measured), measured, key=lambda m: m.gpu_busy or 0)
         return Trial(
             gpus=gpus,
             seconds=epoch.seconds - (epoch.tail_s if uneven else 0),
             steps=steps,
+            warm_up_steps=epoch.warm_up_steps,
             samples_per_s=measured.steady_samples_per_s or measured.samples_per_s,
             bytes_per_s=measured.bytes_per_s,
             gpu_busy=measured.gpu_busy,
