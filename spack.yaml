@@ -23,8 +23,8 @@ spack:
     - nccl +cuda
 
     # For --framework pytorch. A B200 needs CUDA 12.8, and so this stack without TensorFlow: see docs/installing.md.
-    - py-torch@TORCH +cuda +nccl +gloo +distributed
-    - py-torchvision@VISION
+    - py-torch@2.9.1 +cuda +nccl +gloo +distributed +custom-protobuf ~mpi  # later ones need CUDA 12.6
+    - py-torchvision@0.24.1
 
     - openmpi@4.1.8 fabrics=ucx schedulers=slurm +legacylaunchers
     # srun and Open MPI must agree on PMIx. Change this to the major version in `srun --mpi=list`.
@@ -36,7 +36,7 @@ spack:
 
     # Stoker itself needs these. Spack has no fastcrc, obstore or hdfs-native; pip adds them.
     - py-botocore@1.43.17
-    - py-h5py@H5PY ~mpi
+    - py-h5py@3.16.0 ~mpi
     - py-hatchling@1.29.0
     - py-jinja2@3.1.6
     - py-matplotlib@3.10
@@ -45,7 +45,7 @@ spack:
     - py-pip
     - py-protobuf@4.25.3  # TensorFlow 2.15 needs one below 5
     - py-psutil@7.2.2
-    - py-pyarrow@ARROW
+    - py-pyarrow@19.0.1 ^arrow +parquet +filesystem +snappy +zstd +lz4 +zlib +brotli
     - py-pydantic@2.12.5
     - py-pyyaml@6.0.3
     - py-typer@0.20.1

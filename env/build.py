@@ -63,13 +63,17 @@ def conda_packages(prefix: Path, specs: list[str]) -> None:
     sys.path.insert(0, str(tools))
     rattler = importlib.import_module("rattler")
     there = [rattler.PrefixRecord.from_path(path) for path in prefix.glob("conda/conda-meta/*.json")]
-    from_pip = {pin.partition("=")[0] for pin in pins("pip.txt")} - {record.name.normalized for record in there}
+    from_pip = {pin.partition("=")[0] for pin in pins("pip.txt")} - {
+        record.name.normalized for record in there
+    }
 
     async def install() -> None:
         machine = rattler.VirtualPackage.detect()
         records = await rattler.solve(["conda-forge"], specs, locked_packages=there, virtual_packages=machine)
         if there:
-            records = [record for record in records if record.name.normalized.replace("_", "-") not in from_pip]
+            records = [
+                record for record in records if record.name.normalized.replace("_", "-") not in from_pip
+            ]
         await rattler.install(records, prefix / "conda", show_progress=sys.stderr.isatty())
 
     asyncio.run(install())

@@ -1,5 +1,6 @@
 """WebDataset, Parquet, HDF5 and tokens, each both ways against its own library."""
 
+import importlib
 import io
 import marshal
 import os
@@ -35,10 +36,10 @@ WAYS = pytest.mark.parametrize(
 @pytest.fixture(scope="module")
 def wds():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "torch", None)  # it works without, and conda's cannot load after PyPI's pyarrow
-        import webdataset
-
-    return webdataset
+        patch.setitem(
+            sys.modules, "torch", None
+        )  # it works without, and conda's cannot load after PyPI's pyarrow
+        yield importlib.import_module("webdataset")
 
 
 def payloads(count=ROWS, most_bytes=30_000):

@@ -21,7 +21,9 @@ from tests.support.catalogs import made_up
 
 def loader_of(folder, extents, decode=None, **settings):
     settings = Settings(workload="", **{"batch_size": 3, "read_bytes": 64 << 10, **settings})
-    return PyTorchLoader(connect(Place(url=str(folder))), extents, format_named("jpeg"), settings, True, decode)
+    return PyTorchLoader(
+        connect(Place(url=str(folder))), extents, format_named("jpeg"), settings, True, decode
+    )
 
 
 @pytest.fixture
@@ -64,14 +66,21 @@ class Recording(io.FileIO):
 
 @pytest.mark.parametrize("block_bytes", [4096, 1 << 20])
 @pytest.mark.parametrize("edge", [40, 200, 700])
-def test_an_image_is_asked_for_as_pillow_asks_on_a_file_system_of_any_block_size(tmp_path, monkeypatch, edge, block_bytes):
-    Image.fromarray(np.random.default_rng(0).integers(0, 255, (edge, edge, 3), np.uint8)).save(path := tmp_path / "a.jpg")
+def test_an_image_is_asked_for_as_pillow_asks_on_a_file_system_of_any_block_size(
+    tmp_path, monkeypatch, edge, block_bytes
+):
+    Image.fromarray(np.random.default_rng(0).integers(0, 255, (edge, edge, 3), np.uint8)).save(
+        path := tmp_path / "a.jpg"
+    )
     with Recording(path) as raw:
         raw.reads = []
         Image.open(io.BufferedReader(raw, block_bytes)).convert("RGB")
     ours, preadv = [], os.preadv
-    monkeypatch.setattr(os, "fstat", lambda _: SimpleNamespace(st_blksize=block_bytes))
-    monkeypatch.setattr(os, "preadv", lambda file, into, at: ours.append((at, len(into[0]))) or preadv(file, into, at))
+    stat = SimpleNamespace(fstat=lambda _: SimpleNamespace(st_blksize=block_bytes))
+    monkeypatch.setattr("stoker.data.meter.os", stat)
+    monkeypatch.setattr(
+        os, "preadv", lambda file, into, at: ours.append((at, len(into[0]))) or preadv(file, into, at)
+    )
     [[(_, content)]] = loader_of(tmp_path, [Extent("a.jpg", 0, path.stat().st_size)]).batches([0])
     assert (ours, content) == (raw.reads, path.read_bytes())
 

@@ -46,7 +46,13 @@ def pictures(tmp_path_factory):
 def planted(pictures, tmp_path_factory):
     """Two ranks, with a delay in another part of each epoch's steps."""
     plants = {"PYTHONPATH": Path(__file__).with_name("pytorch_delays"), "PLANTED": ",".join(EXPECTED)}
-    flags = [f"--data={pictures}", "--ranks=2", "--batch-size=2", "--read-threads=1", f"--epochs={len(EXPECTED)}"]
+    flags = [
+        f"--data={pictures}",
+        "--ranks=2",
+        "--batch-size=2",
+        "--read-threads=1",
+        f"--epochs={len(EXPECTED)}",
+    ]
     return run(tmp_path_factory.mktemp("planted") / "out", *TRAIN, *flags, env=plants)
 
 
@@ -56,7 +62,11 @@ def test_the_counts_are_exact_the_loss_falls_and_the_ranks_end_with_equal_weight
     assert measured.reads.opens == measured.reads.samples == 49 * len(EXPECTED)
     assert measured.epochs[-1].loss < measured.epochs[0].loss / 2
     assert measured.ranks[0].weights_digest == measured.ranks[1].weights_digest is not None
-    assert (planted.settings.framework, planted.settings.loader, measured.device) == ("pytorch", "pytorch", "cpu")
+    assert (planted.settings.framework, planted.settings.loader, measured.device) == (
+        "pytorch",
+        "pytorch",
+        "cpu",
+    )
 
 
 @pytest.mark.parametrize("part", EXPECTED)
@@ -69,11 +79,15 @@ def test_a_delay_moves_its_own_part_of_the_step_and_no_other(planted, part):
 def test_the_wait_for_input_is_split_by_its_cause(planted):
     one_epoch_s = planted.measurement.epochs[0].steady_steps * DELAY_S
     for rank in planted.measurement.ranks:
-        assert [rank.reader_wait_s / one_epoch_s, rank.copy_wait_s / one_epoch_s] == pytest.approx([1, 1], abs=0.4)
+        assert [rank.reader_wait_s / one_epoch_s, rank.copy_wait_s / one_epoch_s] == pytest.approx(
+            [1, 1], abs=0.4
+        )
 
 
 def test_the_job_template_trains_resnet_on_packed_shards_on_two_nodes(pictures, tmp_path):
-    stoker("data", "make", tmp_path / "tars", "--pack", pictures, "--workload=resnet50_webdataset", "--files=3")
+    stoker(
+        "data", "make", tmp_path / "tars", "--pack", pictures, "--workload=resnet50_webdataset", "--files=3"
+    )
     flags = ["--data=tars", "--batch-size=12", "--image-size=32", "--read-threads=1", "--no-experiments"]
     done = job(tmp_path, *flags, template="resnet50_pytorch_beeond")
     assert (done.state, done.left) == ("JobState=COMPLETED ExitCode=0:0", []), done.log
@@ -83,7 +97,9 @@ def test_the_job_template_trains_resnet_on_packed_shards_on_two_nodes(pictures, 
     assert measured.ranks[0].weights_digest == measured.ranks[1].weights_digest
 
 
-def test_one_rank_trains_with_neither_mpi_nor_tensorflow_and_its_workers_reads_are_seen_to_be_cold(disk, tmp_path):
+def test_one_rank_trains_with_neither_mpi_nor_tensorflow_and_its_workers_reads_are_seen_to_be_cold(
+    disk, tmp_path
+):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys; sys.modules.update(dict.fromkeys(['mpi4py', 'tensorflow', 'horovod']))"
     )
@@ -92,23 +108,44 @@ def test_one_rank_trains_with_neither_mpi_nor_tensorflow_and_its_workers_reads_a
     bare = {"PYTHONPATH": tmp_path, "PATH": f"{programs}:{os.defpath}"}
     stoker("data", "make", data := disk.path / tmp_path.name, "--files=2", "--samples-per-file=20", env=bare)
     record = run(tmp_path / "out", *TRAIN, f"--data={data}", "--batch-size=4", "--read-threads=2", env=bare)
-    assert (record.measurement.samples, record.measurement.cache, record.versions["mpi"]) == (40, "cold", "none")
-    assert "One rank can run without it" in stoker("run", f"--data={data}", "--ranks=2", env=bare, status=2).stderr
+    assert (record.measurement.samples, record.measurement.cache, record.versions["mpi"]) == (
+        40,
+        "cold",
+        "none",
+    )
+    assert (
+        "One rank can run without it"
+        in stoker("run", f"--data={data}", "--ranks=2", env=bare, status=2).stderr
+    )
 
 
 def test_the_workers_read_from_a_bucket(rig, pictures):
     shutil.copytree(pictures, rig.data, dirs_exist_ok=True)
     shutil.rmtree(rig.data / "train")
-    train = {"mode": "train", "framework": "pytorch", "workload": "trivial", "step_time": None, "image_size": 16}
+    train = {
+        "mode": "train",
+        "framework": "pytorch",
+        "workload": "trivial",
+        "step_time": None,
+        "image_size": 16,
+    }
     assert KINDS["s3"](rig).run(**train, read_threads=2).measurement.samples == 49
 
 
 def test_a_read_that_hangs_in_a_worker_is_named_and_leaves_no_process(pictures, tmp_path):
     with slow_mount(pictures, read_s=60, only="/17.JPEG") as mount:
-        flags = [f"--data={mount}", "--read-threads=1", "--batch-size=4", "--read-timeout=2", f"--out={tmp_path}/out"]
+        flags = [
+            f"--data={mount}",
+            "--read-threads=1",
+            "--batch-size=4",
+            "--read-timeout=2",
+            f"--out={tmp_path}/out",
+        ]
         done = stoker("run", *TRAIN, *flags, status=1, env={"MARK": tmp_path})
     assert "reading n01/17.JPEG has hung for 2 s" in done.stderr
-    assert not command("sh", "-c", f"sleep 1; grep -lsz '^MARK={tmp_path}$' /proc/*/environ", status=None).stdout
+    assert not command(
+        "sh", "-c", f"sleep 1; grep -lsz '^MARK={tmp_path}$' /proc/*/environ", status=None
+    ).stdout
 
 
 def test_a_missing_framework_gets_one_line_before_any_work(pictures, tmp_path):
@@ -125,4 +162,6 @@ def test_darshan_sees_the_workers_reads_as_their_ranks(pictures, tmp_path, ranks
     record = run(tmp_path / "out", *TRAIN, *flags)
     found = report(tmp_path / "out")["darshan"]
     assert (found["ranks"], found["opens"], found["share_seen"], found["by_job"]) == (ranks, 98, 1, [])
-    assert [each["bytes_read"] for each in found["by_rank"]] == [rank.bytes for rank in record.measurement.ranks]
+    assert [each["bytes_read"] for each in found["by_rank"]] == [
+        rank.bytes for rank in record.measurement.ranks
+    ]

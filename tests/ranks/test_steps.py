@@ -11,11 +11,24 @@ from tests.support import run, stoker
 
 @pytest.mark.parametrize(
     ("step", "loader"),
-    [(step, loader) for step in STEPS for loader in get_args(LoaderName) if (step, loader) != ("pytorch", "tensorflow")],
+    [
+        (step, loader)
+        for step in STEPS
+        for loader in get_args(LoaderName)
+        if (step, loader) != ("pytorch", "tensorflow")
+    ],
 )
 def test_two_ranks_that_share_a_file_step_together_through_every_sample(tmp_path, step, loader):
     workload = "resnet50_webdataset" if (step, loader) == ("tensorflow", "pytorch") else "resnet50"
-    stoker("data", "make", tmp_path / "data", f"--workload={workload}", "--files=1", "--samples-per-file=41", "--sample-size=3kB")
+    stoker(
+        "data",
+        "make",
+        tmp_path / "data",
+        f"--workload={workload}",
+        "--files=1",
+        "--samples-per-file=41",
+        "--sample-size=3kB",
+    )
     flags = [
         "--read-threads=1",
         "--workload=trivial",

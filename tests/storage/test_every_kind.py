@@ -4,14 +4,14 @@ import shutil
 
 import pytest
 
+from stoker.data.manifest import Recipe
 from stoker.site import load_site
 from stoker.storage import KINDS as REGISTERED
 from stoker.storage import storages
-from tests.storage.rig import FILES, KINDS, SAMPLES, contents
-from tests.support.catalogs import made
-from stoker.data.manifest import Recipe
 from stoker.workload import load_workload
+from tests.storage.rig import FILES, KINDS, SAMPLES, contents
 from tests.support import ROOT
+from tests.support.catalogs import made
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -43,7 +43,10 @@ def test_the_same_job_stages_reads_writes_and_leaves_nothing(rig, kind):
 )
 def test_todays_formats_are_staged_and_read_by_three_ranks(rig, kind, workload):
     shutil.rmtree(rig.data / "train")
-    made(rig.data, Recipe(format=load_workload(workload).format, files=2, samples_per_file=20, sample_bytes=8192))
+    made(
+        rig.data,
+        Recipe(format=load_workload(workload).format, files=2, samples_per_file=20, sample_bytes=8192),
+    )
     rig.original = contents(rig.data)
     record = KINDS[kind](rig).run(workload=workload, ranks=3, epochs=2, read_threads=2)
     assert [epoch.samples for epoch in record.measurement.epochs] == [40, 40]

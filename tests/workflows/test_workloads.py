@@ -41,7 +41,9 @@ def test_another_gpu_gets_the_list_and_the_way_out(typed):
 
 
 def test_the_released_workloads_keep_their_loader_and_the_new_ones_read_as_pytorch():
-    assert {settings(name, step_time=1).loader for name in ("resnet50", "resnet50_jpeg", "unet3d")} == {"tensorflow"}
+    assert {settings(name, step_time=1).loader for name in ("resnet50", "resnet50_jpeg", "unet3d")} == {
+        "tensorflow"
+    }
     new = ("retinanet", "flux", "hdf5", "llm_tokens", "resnet50_webdataset")
     assert {settings(name).loader for name in new} == {"pytorch"}
 
@@ -49,8 +51,13 @@ def test_the_released_workloads_keep_their_loader_and_the_new_ones_read_as_pytor
 def test_tokens_are_replicated_with_their_index_and_counted_in_the_workloads_sequences(tmp_path):
     stoker("data", "make", tmp_path / "a", "--workload=llm_tokens", "--files=2", "--samples-per-file=10")
     stoker("data", "make", tmp_path / "b", "--replicate", tmp_path / "a", "--copies=2")
-    (own := tmp_path / "own.yaml").write_text("{format: tokens, sequence_length: 1024, sample_bytes: 2048, batch_size: 1}")
-    assert "160 samples in 4 tokens files, 328 kB\n" in stoker("data", "check", tmp_path / "b", f"--workload={own}").stdout
+    (own := tmp_path / "own.yaml").write_text(
+        "{format: tokens, sequence_length: 1024, sample_bytes: 2048, batch_size: 1}"
+    )
+    assert (
+        "160 samples in 4 tokens files, 328 kB\n"
+        in stoker("data", "check", tmp_path / "b", f"--workload={own}").stdout
+    )
 
 
 def test_the_batches_that_all_workers_finish_together_do_not_pass_for_a_fed_gpu(disk, tmp_path):
@@ -64,9 +71,22 @@ def test_the_batches_that_all_workers_finish_together_do_not_pass_for_a_fed_gpu(
 
 
 def test_small_images_on_a_disk_short_of_iops_are_best_read_whole(disk, tmp_path):
-    stoker("data", "make", data := disk.path / tmp_path.name, "--workload=retinanet", "--files=900", "--sample-size=23kB")
+    stoker(
+        "data",
+        "make",
+        data := disk.path / tmp_path.name,
+        "--workload=retinanet",
+        "--files=900",
+        "--sample-size=23kB",
+    )
     disk.limit(read_iops=400)
-    flags = ["--workload=retinanet", "--batch-size=4", "--step-time=0.005", "--read-threads=4", "--duration=2"]
+    flags = [
+        "--workload=retinanet",
+        "--batch-size=4",
+        "--step-time=0.005",
+        "--read-threads=4",
+        "--duration=2",
+    ]
     verdict = diagnose(record := run(tmp_path / "out", f"--data={data}", *flags, preexec_fn=disk.inside))
     assert verdict.limit == "iops" and "resnet50_webdataset" in " ".join(verdict.advice), record.experiments
     assert [fix.gain > 1.4 for fix in verdict.fixes if "--read-size" in fix.flags] == [True]

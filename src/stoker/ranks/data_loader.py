@@ -8,6 +8,7 @@ import ctypes
 import io
 import multiprocessing.util
 import os
+import random
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -15,10 +16,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
-from torchvision import transforms
 
 from stoker.cluster import darshan
 from stoker.data.catalog import class_of
@@ -40,8 +41,6 @@ class _SharedMeter(Meter):
     _fields_ = [
         ("may_start", ctypes.c_int64),
         ("retries", ctypes.c_int64),
-        ("decode_s", ctypes.c_double),
-        ("build_s", ctypes.c_double),  # of whole batches, with their decoding
         ("_name", ctypes.c_char * _NAME_BYTES),
     ]
 
@@ -64,6 +63,15 @@ class _SharedMeter(Meter):
 class Labels:
     of_folders: dict[str, int]  # empty unless the images lie in class folders
     classes: int
+
+
+def _cropped_and_flipped(image: Image.Image, size: int) -> Any:
+    """Does the work of torchvision's usual transforms, whose import would take each rank's server seconds."""
+    width, height = (random.uniform(0.6, 1) * edge for edge in image.size)
+    left, top = random.uniform(0, image.width - width), random.uniform(0, image.height - height)
+    image = image.resize((size, size), Image.Resampling.BILINEAR, (left, top, left + width, top + height))
+    image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
 def _end_with_the_rank() -> None:
@@ -89,7 +97,10 @@ class _Epoch(IterableDataset):  # type: ignore[misc]
     time_read_of: Any
 
     def __iter__(self) -> Iterator[Any]:
-        """Hands an error over as it is, since the DataLoader would reword it."""
+        """Yields each batch with the share of its time that went to reading.
+
+        An error is handed over as it is, since the DataLoader would reword it.
+        """
         threading.Thread(target=_end_with_the_rank, daemon=True).start()
         worker, (_, epoch, rank, *_) = get_worker_info().id, self.seed
         write_log = darshan.trace_this_process(f"rank{rank}-worker{worker}-epoch{epoch + 1}")
@@ -102,35 +113,30 @@ class _Epoch(IterableDataset):  # type: ignore[misc]
     def _batches(self, worker: int) -> Iterator[Any]:
         source = connect(self.data, self.settings.direct)
         meter = _SharedMeter.within(self.meters[worker], source, self.settings)
-        crop = transforms.RandomResizedCrop(self.settings.image_size, scale=(0.36, 1))
-        transform = transforms.Compose([crop, transforms.RandomHorizontalFlip(), transforms.PILToTensor()])
-        decode = partial(self._decoded, meter, transform)
-        loader = PyTorchLoader(source, self.extents, self.format, self.settings, True, decode, self.at_random)
+        loader = PyTorchLoader(
+            source, self.extents, self.format, self.settings, True, self._decoded, self.at_random
+        )
         loader.meters[worker] = meter
         loader.bytes_read_of, loader.time_read_of = self.bytes_read_of.numpy(), self.time_read_of.numpy()
         yield _READY
         while not (meter.may_start or meter.stopped):
             time.sleep(0.001)
-        earlier_retries, start = meter.retries, time.perf_counter()
+        earlier_retries, start, self._decode_s = meter.retries, time.perf_counter(), 0.0
         for batch in loader.batches_of(worker, self.order.numpy().data, self.seed):
-            meter.build_s += time.perf_counter() - start
             meter.retries = earlier_retries + source.retries
-            yield default_collate([decoded for _, decoded in batch])
-            start = time.perf_counter()
+            tensors = default_collate([decoded for _, decoded in batch])
+            yield tensors, 1 - self._decode_s / (time.perf_counter() - start)
+            start, self._decode_s = time.perf_counter(), 0.0
 
-    def _decoded(self, meter: Meter, transform: Any, sample: Sample) -> Sample:
-        (name, content), start = sample, time.perf_counter()
+    def _decoded(self, sample: Sample) -> Sample:
+        (name, content), start, folders = sample, time.perf_counter(), self.labels.of_folders
         try:
             image = Image.open(io.BytesIO(self.format.image(content))).convert("RGB")
-            label = (
-                self.labels.of_folders[class_of(name)]
-                if self.labels.of_folders
-                else self.format.label(content)
-            )
+            label = folders[class_of(name)] if folders else self.format.label(content)
         except (ValueError, OSError, Image.DecompressionBombError) as error:
             raise StokerError(f"cannot decode an image in {name}: {error}") from None
-        tensor = transform(image)
-        meter.decode_s += time.perf_counter() - start
+        tensor = _cropped_and_flipped(image, self.settings.image_size)
+        self._decode_s += time.perf_counter() - start
         return name, (tensor, label % self.labels.classes)  # ImageNet's TFRecords count from 1
 
 
@@ -203,11 +209,8 @@ class ProcessLoader(PyTorchLoader):
             meter.may_start = True
         try:
             start = time.perf_counter()
-            while batch := self._next(arrivals):
-                decode_s, build_s = (
-                    sum(getattr(meter, name) for meter in self.meters) for name in ("decode_s", "build_s")
-                )
-                self.wait_s += (time.perf_counter() - start) * max(0, 1 - decode_s / build_s)
+            for batch, reading_share in iter(partial(self._next, arrivals), None):
+                self.wait_s += (time.perf_counter() - start) * reading_share
                 yield batch
                 start = time.perf_counter()
         finally:
