@@ -88,7 +88,7 @@ def fails_check(folder, message):
 
 
 @WAYS
-@pytest.mark.parametrize("form", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+@pytest.mark.parametrize("form", ["USTAR_FORMAT", "GNU_FORMAT", "PAX_FORMAT"])
 def test_what_webdataset_wrote_is_read_once(wds, tmp_path, form, loader, shuffle):
     folder = "a.b/" + "long" * 22
     with wds.TarWriter(str(tmp_path / "one.tar"), format=form) as writer:
