@@ -27,7 +27,7 @@ FORMATS = {
     "tokens": ("llm_tokens", "--files=1", "--samples-per-file=12000"),
 }
 LIMITS = {"bandwidth": {"read_bps": 20e6}, "IOPS": {"read_iops": 250}, "latency": {}}
-LATENCY_S = 0.01
+LATENCY_S = 0.04  # long enough that the real loader's decoding is not what limits it
 
 
 def ours(data, workload, inside):

@@ -16,6 +16,7 @@ from stoker.data import kernel, watchdog
 from stoker.data.cache import IN_MEMORY, ON_DEVICE
 from stoker.data.source import connect
 from stoker.errors import SetupError, StokerError
+from stoker.ranks.steps import STEPS
 from stoker.schema import choices
 from stoker.site import Site, UnsetVariable, expand
 from stoker.storage import find_data, load_checked_site, storages
@@ -82,16 +83,27 @@ def _check_launcher(site: Site, has_slurm: bool) -> str:
     return "mpirun"
 
 
+def _packages() -> dict[str, str]:
+    return {dist.name.lower().replace("_", "-"): dist.version for dist in metadata.distributions()}
+
+
+def _check_pytorch() -> str:
+    found = _packages()
+    if not {"torch", "torchvision"} <= found.keys():
+        raise _Lacking(f"--framework pytorch needs PyTorch and torchvision: {STEPS['pytorch'].how_to_install}")
+    return f"PyTorch {found['torch']}, torchvision {found['torchvision']}"
+
+
 def _check_training(site: Site) -> str:
     if site.container:
         commands.require(site.container.command[0], "load its module, or fix container.command")
         if not os.path.exists(image := expand(site.container.image)):
             raise SetupError(f"container.image: there is no {image}. Build it from env/stoker.def")
         return f"in {image}"
-    found = {dist.name.lower().replace("_", "-"): dist.version for dist in metadata.distributions()}
+    found = _packages()
     tensorflow = found.get("tensorflow") or found.get("tensorflow-cpu")
     if not (tensorflow and "horovod" in found):
-        raise _Lacking("no TensorFlow and Horovod, so only --mode emulate works. spack.yaml builds them")
+        raise _Lacking("no TensorFlow and Horovod, which --mode train uses by default. spack.yaml builds them")
     if tuple(map(int, tensorflow.split(".")[:2])) > (2, 15):
         raise _Lacking(f"Horovod does not work with TensorFlow {tensorflow}: install 2.15")
     if "tensorflow" not in found and not site.gpus.pretend:
@@ -178,6 +190,8 @@ def _checks(site: Site) -> Iterator[tuple[str, Callable[[], str]]]:
         yield "MPI", mpi.library_version
     yield "reader", _check_reader
     yield "training", partial(_check_training, site)
+    if not site.container:
+        yield "PyTorch", _check_pytorch
     yield "Darshan", partial(_check_darshan, site)
     yield "probes", _check_probe_tool
     for key in ("drop_caches", "on_regression"):
