@@ -3,14 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from stoker.contract_result import ContractResult
 from stoker.record import Dataset, Record, Settings, StorageFacts
 from stoker.units import format_rate, format_seconds, format_size
+from stoker_analysis.words import count, some
 
 # These do not change the rate that a run should reach.
 _INCIDENTAL = {"seed", "step_source", "read_timeout_s", "busy_threshold", "duration_s"}
 _UNITS = (("_bytes_per_s", format_rate), ("_bytes", format_size), ("_s", format_seconds))
 _NAMES = {"step": "step time", "read": "read size", "gpu": "GPU", "cache": "cache asked"}
-_SELF_EVIDENT = {"site", "storage", "workload", "mode", "scale", "cache"}
+_SELF_EVIDENT = {"site", "storage", "workload", "mode", "scale", "cache", "test", "figure"}
 
 
 class HasStorage(Protocol):
@@ -18,19 +20,52 @@ class HasStorage(Protocol):
     def storage(self) -> StorageFacts: ...
     @property
     def dataset(self) -> Dataset | None: ...
+    @property
+    def contract(self) -> ContractResult | None: ...
 
 
 def storage_name(record: HasStorage) -> str | None:
     """Returns the storage's name, or the data's path if the storage has no name."""
+    if record.contract:
+        return record.contract.storage
     mount = record.storage.mount
     return record.storage.name or (record.dataset.source if record.dataset else mount.path if mount else None)
 
 
+def place_name(record: Record) -> str | None:
+    """Is `storage_name`, but prefers the folder that a probe was given to the mount that holds it."""
+    return (record.probe and record.probe.folder) or storage_name(record)
+
+
+def setup_facts(record: Record) -> dict[str, str]:
+    """Returns what someone who accepts a storage must know of it, of its clients and of the software."""
+    storage, mount, nodes = record.storage, record.storage.mount, record.nodes
+    machines = dict.fromkeys(f"{node.cpus} CPUs and {format_size(node.memory_bytes)}" for node in nodes)
+    link, dataset = record.node_network_bytes_per_s, record.dataset
+    facts = {
+        "site": record.site,
+        "kind of storage": storage.kind,
+        "file system": mount and f"{mount.type}, from {mount.source}",
+        "mount options": mount and mount.options.replace(",", ", "),
+        **storage.details,
+        "clients": nodes and f"{count(len(nodes), 'node')} ({some([node.name for node in nodes])})",
+        "each client": some(list(machines), 3) + (f", with a link of {format_rate(link)}" if link else ""),
+        "Slurm job": record.job_id,
+        "dataset": dataset
+        and f"{dataset.source}, {format_size(dataset.bytes)} in {count(dataset.files, 'file')}",
+        **{f"version of {name}": text for name, text in record.versions.items()},
+    }
+    return {name: str(value) for name, value in facts.items() if value}
+
+
 def describe_settings(settings: Settings) -> dict[str, str]:
     """Returns the settings that affect the throughput, with readable names and values."""
-    described = {}
+    described: dict[str, str] = {}
     for key, value in settings:
         if key in _INCIDENTAL:
+            continue
+        if key == "checkpoint_every_s":
+            described |= {"checkpoint every": format_seconds(value)} if value else {}
             continue
         suffix, show = next((unit for unit in _UNITS if key.endswith(unit[0])), ("", str))
         name = key.removesuffix(suffix).replace("_", " ")

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from stoker.contract_result import PARTS_FOLDER
 from stoker.errors import SetupError
 from stoker.record import FILE_NAME, Record, load_record
 
@@ -40,6 +41,9 @@ def contents(top: Path, unreadable: list[str]) -> Iterator[str]:
         if FILE_NAME in names or os.path.dirname(parent) in runs:
             runs.add(parent.rstrip("/"))
         if FILE_NAME in names:
+            folders[:] = [
+                name for name in folders if name != PARTS_FOLDER
+            ]  # a contract's record speaks for them
             yield os.path.join(parent, FILE_NAME)
         elif parent not in runs:
             yield from (os.path.join(parent, name) for name in sorted(names) if name.endswith(LOG_SUFFIXES))

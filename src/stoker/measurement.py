@@ -1,5 +1,6 @@
 """Defines the part of a record that the ranks measure. Sizes are in bytes and times in seconds."""
 
+from collections.abc import Collection
 from typing import Literal
 
 from stoker.schema import Frozen
@@ -8,6 +9,10 @@ MIN_STEPS = 20  # a run with fewer steps is too short to judge
 SMALL_FILE_BYTES = 1_000_000
 
 CacheState = Literal["cold", "warm", "unknown"]
+
+
+def least_trustworthy(states: Collection[CacheState]) -> CacheState:
+    return "warm" if "warm" in states else "cold" if set(states) == {"cold"} else "unknown"
 
 
 class Epoch(Frozen):
@@ -98,7 +103,8 @@ class NodeLoad(Frozen):
 class Checkpoint(Frozen):
     step: int
     bytes: int
-    stall_s: float  # write and fsync, on the slowest rank
+    stall_s: float  # write and fsync, on the slowest rank; if asynchronous, the copy and the wait for the one before
+    write_s: float | None = None  # of an asynchronous one, in the background
     read_s: float | None = None  # the last one is read back, after the epochs
     read_cache: CacheState | None = None
 
@@ -175,8 +181,7 @@ class Measurement(Frozen):
     @property
     def cache(self) -> CacheState:
         """Returns the least trustworthy cache state of any epoch."""
-        states = {epoch.cache for epoch in self.epochs}
-        return "warm" if "warm" in states else "cold" if states == {"cold"} else "unknown"
+        return least_trustworthy([epoch.cache for epoch in self.epochs])
 
 
 ExperimentName = Literal[

@@ -1,16 +1,18 @@
 """Defines the part of a record that a probe measures. Counts and rates are sums over the nodes."""
 
+from statistics import median
 from typing import Literal
 
-from stoker.measurement import CacheState
+from stoker.measurement import CacheState, least_trustworthy
 from stoker.schema import Frozen
 
 STALL_S = 0.1  # a write that takes longer is a stall
 
-ProbeName = Literal["files", "write", "decode", "gds"]
+ProbeName = Literal["files", "write", "decode", "gds", "checkpoint"]
 Phase = Literal["write", "read"]
 DecodePipeline = Literal["tf.data", "dali-cpu", "dali-gpu"]
 GdsPath = Literal["direct", "bounce"]
+CheckpointLayout = Literal["deepspeed", "dcp"]
 
 
 class FilesPoint(Frozen):
@@ -84,10 +86,56 @@ class GdsPoint(Frozen):
     mean_latency_s: float
 
 
+class CheckpointShape(Frozen):
+    model: str | None = None  # None for a checkpoint that was given by its size
+    layout: CheckpointLayout
+    bytes: int
+    ranks: int
+
+
+class CheckpointTiming(Frozen):
+    """This is one save or one restore, from a barrier until the slowest rank has finished."""
+
+    seconds: float
+    fastest_rank_s: float
+    slowest_node: str
+    cpu_busy: float  # the share that the slowest rank used of the CPU that it could have
+    peak_memory_bytes: int  # of any rank
+    began_s: float = 0  # beside training, the time since that began
+
+
+class CheckpointRepeat(Frozen):
+    save: CheckpointTiming
+    restore: CheckpointTiming
+    cache: CacheState  # of the restore
+    cache_evidence: str
+
+
+class CheckpointResult(Frozen):
+    shape: CheckpointShape
+    files: int
+    repeats: list[CheckpointRepeat] = []
+    restored_elsewhere: bool = False  # each file was restored on another node than the one that saved it
+    damage: str | None = None  # what a restore found, if that was not what had been saved
+
+    @property
+    def save_s(self) -> float | None:
+        return median(each.save.seconds for each in self.repeats) if self.repeats else None
+
+    @property
+    def restore_s(self) -> float | None:
+        return median(each.restore.seconds for each in self.repeats) if self.repeats else None
+
+    @property
+    def cache(self) -> CacheState:
+        return least_trustworthy([each.cache for each in self.repeats])
+
+
 class ProbeResult(Frozen):
     name: ProbeName
     tool: str
     folder: str | None = None  # the folder that the user named
+    options: dict[str, str] = {}  # those that were given, and that shape the figures
     files: list[FilesPoint] = []
     needs: list[Need] = []
     write: list[WritePass] = []
@@ -95,3 +143,4 @@ class ProbeResult(Frozen):
     gds: list[GdsPoint] = []
     gds_fallback: str | None = None  # how cuFile fell back; there is then no direct point
     gds_cache: CacheState = "unknown"
+    checkpoint: CheckpointResult | None = None

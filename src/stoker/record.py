@@ -7,9 +7,11 @@ from typing import Any, Literal
 
 from pydantic import AwareDatetime, Field, ValidationError
 
+from stoker.contract_result import ContractResult
+from stoker.contract_result import Outcome as Outcome
 from stoker.errors import SetupError
 from stoker.measurement import CacheState, Experiment, Measurement
-from stoker.probe_result import ProbeResult
+from stoker.probe_result import CheckpointShape, CheckpointTiming, ProbeResult
 from stoker.schema import Frozen
 from stoker.site import Burst
 from stoker.workload import Format, Framework, LoaderName
@@ -33,7 +35,6 @@ Limit = Literal[
     "unknown",
 ]
 STORAGE_LIMITS: tuple[Limit, ...] = ("bandwidth", "iops", "latency", "metadata", "throttling")
-Outcome = Literal["passed", "failed", "inconclusive"]
 
 
 class Settings(Frozen):
@@ -65,6 +66,8 @@ class Settings(Frozen):
     ingest_bytes_per_s: float | None = None
     checkpoint_bytes: int | None = None
     checkpoint_every: int = 100
+    checkpoint_every_s: float | None = None  # in place of the steps
+    checkpoint_async: bool = False
     memory_cap_bytes: int | None = None
     read_cap_bytes_per_s: float | None = None
 
@@ -235,9 +238,20 @@ def _outcome_from(fields: dict[str, Any]) -> Outcome:
     return "passed" if fields["passed"] else "failed" if starved else "inconclusive"
 
 
+class Mix(Frozen):
+    """This is a validation's last trial, during which other ranks saved checkpoints."""
+
+    shape: CheckpointShape
+    every_s: float
+    planned_s: float  # the trial is shorter if the data ran out
+    trial: Trial
+    saves: list[CheckpointTiming]
+    flaw: str | None = None  # why the trial proves nothing
+
+
 class Record(Frozen):
     format: Literal[1] = 1
-    kind: Literal["run", "probe", "validation"] = "run"
+    kind: Literal["run", "probe", "validation", "contract"] = "run"
     status: Literal["ok", "failed", "cancelled"]
     error: str | None = None
     started: AwareDatetime
@@ -263,6 +277,8 @@ class Record(Frozen):
     darshan: DarshanFacts = DarshanFacts()
     probe: ProbeResult | None = None
     validation: Validation | None = None
+    mix: Mix | None = None
+    contract: ContractResult | None = None
     notes: list[str] = []
     left: list[Leftover] = []
 

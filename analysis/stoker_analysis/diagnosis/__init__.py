@@ -95,7 +95,8 @@ def _writes(case: Case) -> Finding | None:
         f"the GPUs stalled for {written}: {format_seconds(stalled_s)}, or {percent(stalled_s / run.seconds)} of "
         f"the time; {without}",
         cause="stalls for checkpoints",
-        advice="Write checkpoints less often (--checkpoint-every), or to storage that takes writes faster.",
+        advice="Write checkpoints less often (--checkpoint-every), in the background (--checkpoint-async), "
+        "or to storage that takes writes faster.",
     )
 
 

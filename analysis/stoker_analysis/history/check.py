@@ -9,8 +9,9 @@ from statistics import median, median_high
 from typing import Literal
 
 from stoker.errors import SetupError
-from stoker.units import format_number, format_seconds
+from stoker.units import format_seconds
 from stoker_analysis.history.baselines import Acceptance, read_acceptances, write_acceptance
+from stoker_analysis.history.figures import in_short, with_unit
 from stoker_analysis.history.judge import ENOUGH_RUNS, Judgement, judge
 from stoker_analysis.history.results import HistoryEntry, read_results
 from stoker_analysis.history.series import Series, series_of
@@ -124,18 +125,18 @@ def _judged(series: Series, runs: Sequence[HistoryEntry], judgement: Judgement) 
     if judgement.baseline is None or judgement.loss is None or judgement.allowed is None:
         message = f"{count(len(runs), 'run')} so far: too few to judge" if runs else "no finished run"
         return SeriesFinding(series, "learning", message, runs, judgement)
-    rate, baseline = format_number(runs[-1].samples_per_s), format_number(judgement.baseline)
+    value, baseline, unit = runs[-1].value, judgement.baseline, series.unit
     loss, allowed = percent(abs(judgement.loss)), percent(judgement.allowed)
     if judgement.state == "ok":
         side = "under" if judgement.loss > 0 else "over"
-        return SeriesFinding(
-            series, "ok", f"{rate} samples/s, {loss} {side} the baseline of {baseline}", runs, judgement
-        )
+        message = f"{with_unit(value, unit)}, {loss} {side} the baseline of {in_short(baseline, unit)}"
+        return SeriesFinding(series, "ok", message, runs, judgement)
     before = runs[judgement.before]
     message = (
-        f"drifted down {loss} from {baseline} samples/s around {before.started:%Y-%m-%d}, now {rate}"
+        f"drifted down {loss} from {with_unit(baseline, unit)} around {before.started:%Y-%m-%d}, "
+        f"now {in_short(value, unit)}"
         if judgement.state == "drift"
-        else f"dropped {loss} to {rate} samples/s from a baseline of {baseline}, "
+        else f"dropped {loss} to {with_unit(value, unit)} from a baseline of {in_short(baseline, unit)}, "
         f"since {runs[judgement.since].started:%Y-%m-%d}"
     )
     message += f" (up to {allowed} is allowed)"
@@ -165,7 +166,7 @@ def check_results(
         acceptance = accepted.get(series.id)
         since = acceptance and acceptance.since
         runs = [run for run in series.runs if not since or run.started >= since]
-        judgement = judge([run.samples_per_s for run in runs], threshold, 1 if since else ENOUGH_RUNS)
+        judgement = judge([run.value for run in runs], threshold, 1 if since else ENOUGH_RUNS)
         last, failure = _last_start(series), _failure(series, all_series, now)
         if failure and not (acceptance and failure.started <= acceptance.until):
             message = f"the run of {failure.started:%Y-%m-%d %H:%M} {shorten(failure.problem or '', 400)}"

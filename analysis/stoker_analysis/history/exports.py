@@ -5,17 +5,27 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
-from xml.etree import ElementTree
 
 from stoker_analysis.history.check import ALARMS, Outcome, SeriesFinding
-from stoker_analysis.history.series import BASIC
+from stoker_analysis.history.series import BASIC, BEYOND_RUNS
+from stoker_analysis.junit import Case, render_junit
 from stoker_analysis.words import count, printable
 
 _COMMAND_TIMEOUT_S = 300
+
+
+def _latest(finding: SeriesFinding) -> float | None:
+    return finding.runs[-1].value if finding.runs else None
+
+
+def _in_samples(finding: SeriesFinding, value: float | None) -> float | None:
+    return value if finding.series.unit == "samples/s" else None
+
+
 _GAUGES: dict[str, tuple[str, Callable[[SeriesFinding], float | None]]] = {
     "samples_per_second": (
         "Samples per second in the latest successful run.",
-        lambda f: f.runs[-1].samples_per_s if f.runs else None,
+        lambda f: _in_samples(f, _latest(f)),
     ),
     "bytes_per_second": (
         "Bytes per second in the latest successful run.",
@@ -23,7 +33,11 @@ _GAUGES: dict[str, tuple[str, Callable[[SeriesFinding], float | None]]] = {
     ),
     "baseline_samples_per_second": (
         "The baseline that the latest run is compared with.",
-        lambda f: f.judgement.baseline,
+        lambda f: _in_samples(f, f.judgement.baseline),
+    ),
+    "share_of_baseline": (
+        "The latest successful figure over its baseline, whatever its unit.",
+        lambda f: None if f.judgement.loss is None else 1 - f.judgement.loss,
     ),
     "last_run_timestamp_seconds": ("When the latest run started.", lambda f: f.latest.started.timestamp()),
 }
@@ -60,8 +74,11 @@ def to_figures(outcome: Outcome) -> dict[str, Any]:
             "changes": list(each.changes),
             "runs": len(each.runs),
             "folder": each.latest.folder,
-            "samples_per_s": each.runs[-1].samples_per_s if each.runs else None,
-            "baseline_samples_per_s": each.judgement.baseline,
+            "samples_per_s": _in_samples(each, _latest(each)),
+            "baseline_samples_per_s": _in_samples(each, each.judgement.baseline),
+            "value": _latest(each),
+            "baseline": each.judgement.baseline,
+            "unit": each.series.unit,
             "loss": each.judgement.loss,
             "allowed_loss": each.judgement.allowed,
             "noise": each.judgement.noise,
@@ -76,6 +93,7 @@ def to_figures(outcome: Outcome) -> dict[str, Any]:
 def _labels(finding: SeriesFinding, **more: str) -> str:
     conditions = finding.series.key.conditions()
     labels = {"series": finding.series.id, **{name: conditions.get(name, "") for name in BASIC}, **more}
+    labels |= {name: conditions[name] for name in BEYOND_RUNS if name in conditions}
     escapes = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
     return (
         "{"
@@ -105,23 +123,20 @@ def to_prometheus(outcome: Outcome) -> str:
 
 
 def to_junit(outcome: Outcome) -> str:
-    suites = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(suites, "testsuite", name="stoker check", errors="0")
-
-    def case(name: str, result: str | None, message: str, text: str = "") -> None:
-        element = ElementTree.SubElement(suite, "testcase", classname="stoker", name=printable(name))
-        if result:
-            ElementTree.SubElement(element, result, message=printable(message)).text = text
-
-    for each in outcome.findings:
-        result = "failure" if each.alarm else None if each.state == "ok" else "skipped"
-        case(each.series.name, result, each.message, describe(each))
-    for problem in outcome.unreadable:
-        case(f"unreadable: {problem.partition(': ')[0]}", "skipped", problem)
-    suite.set("tests", str(len(suite)))
-    suite.set("failures", str(len(outcome.alarms)))
-    suite.set("skipped", str(len(suite.findall("*/skipped"))))
-    return ElementTree.tostring(suites, encoding="unicode", xml_declaration=True) + "\n"
+    cases = [
+        Case(
+            each.series.name,
+            "failure" if each.alarm else None if each.state == "ok" else "skipped",
+            each.message,
+            describe(each),
+        )
+        for each in outcome.findings
+    ]
+    cases += [
+        Case(f"unreadable: {problem.partition(': ')[0]}", "skipped", problem)
+        for problem in outcome.unreadable
+    ]
+    return render_junit("stoker check", cases)
 
 
 def run_on_regression(command: Sequence[str], outcome: Outcome) -> None:

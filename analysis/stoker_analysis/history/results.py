@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -10,13 +10,18 @@ from typing import Literal, NamedTuple
 
 from pydantic import AwareDatetime, ValidationError
 
+from stoker.contract_result import ContractResult
 from stoker.errors import SetupError
-from stoker.measurement import CacheState
+from stoker.measurement import CacheState, least_trustworthy
+from stoker.probe_result import ProbeResult
 from stoker.record import FILE_NAME, MAX_RECORD_BYTES, UNFINISHED, Dataset, Settings, StorageFacts
 from stoker.schema import Frozen
 from stoker_analysis.conditions import describe_settings, storage_name
+from stoker_analysis.history.figures import Figure, Unit, figures_of_contract, figures_of_probe
 from stoker_analysis.inputs import contents, load_checked_record
 from stoker_analysis.words import count
+
+RUN = "run"
 
 
 # A year's records hold millions of per-rank figures, which take most of the time that loading a Record does.
@@ -51,6 +56,8 @@ class _Outline(Frozen):
     storage: StorageFacts = StorageFacts()
     dataset: Dataset | None = None
     measurement: _Measurement = _Measurement()
+    probe: ProbeResult | None = None
+    contract: ContractResult | None = None
 
 
 class SeriesKey(NamedTuple):
@@ -60,6 +67,8 @@ class SeriesKey(NamedTuple):
     storage: str | None
     scale: str | None
     settings: tuple[tuple[str, str], ...] | None
+    test: str | None  # a run, or a kind of probe, or a contract
+    figure: str | None
     cache: str | None
 
     def covers(self, other: "SeriesKey") -> bool:
@@ -68,6 +77,7 @@ class SeriesKey(NamedTuple):
     def conditions(self) -> dict[str, str]:
         settings = dict(self.settings or ())
         named = {"site": self.site, "storage": self.storage, "workload": settings.get("workload")}
+        named |= {} if self.test == RUN else {"test": self.test, "figure": self.figure}
         named |= {"scale": self.scale, "mode": settings.get("mode"), "cache": self.cache}
         return {name: value for name, value in named.items() if value} | settings
 
@@ -79,8 +89,9 @@ class HistoryEntry:
     started: datetime
     finished: datetime | None
     problem: str | None
-    samples_per_s: float
-    bytes_per_s: float
+    value: float  # of the figure that is judged
+    unit: Unit
+    bytes_per_s: float | None
     circumstances: Mapping[str, str]  # what may explain a change
 
 
@@ -101,30 +112,72 @@ def _circumstances(run: _Outline) -> dict[str, str]:
     return found
 
 
-def _entry(folder: str, run: _Outline) -> HistoryEntry:
+def _problem(run: _Outline) -> str | None:
+    if not run.finished:
+        return "never finished" + ("" if run.error in (None, UNFINISHED) else f": {run.error}")
+    if run.status == "ok":
+        return None
+    return ("failed" if run.status == "failed" else "was cancelled") + (f": {run.error}" if run.error else "")
+
+
+def _figures(run: _Outline) -> list[Figure]:
+    if run.contract:
+        return list(figures_of_contract(run.contract))
+    if run.probe:
+        return [figure for figure in figures_of_probe(run.probe) if figure.value > 0]
     epochs = run.measurement.epochs
     seconds, samples = sum(epoch.seconds for epoch in epochs), sum(epoch.samples for epoch in epochs)
-    problem = None
-    if not run.finished:
-        problem = "never finished" + ("" if run.error in (None, UNFINISHED) else f": {run.error}")
-    elif run.status != "ok":
-        problem = ("failed" if run.status == "failed" else "was cancelled") + (
-            f": {run.error}" if run.error else ""
-        )
-    elif samples <= 0 or seconds <= 0:
-        problem = "measured nothing"
-    states = {epoch.cache for epoch in epochs}
-    cache = "warm" if "warm" in states else "cold" if states == {"cold"} else "unknown"
-    scale = f"{count(run.ranks, 'rank')} on {count(len(run.nodes), 'node')}"
-    key = SeriesKey(
-        site=run.site or (run.nodes[0].name if run.nodes else None),
-        storage=storage_name(run),
-        scale=scale if run.ranks and run.nodes else None,
-        settings=_described(run.settings) if run.settings else None,
-        cache=None if problem else cache,
+    cache = least_trustworthy([epoch.cache for epoch in epochs])
+    return [Figure(RUN, samples / seconds, "samples/s", cache)] if samples > 0 and seconds > 0 else []
+
+
+def _key(run: _Outline) -> SeriesKey:
+    """Returns what all of a record's figures share."""
+    test, settings = run.kind, _described(run.settings) if run.settings else None
+    nodes = count(len(run.nodes), "node") if run.nodes else None
+    scale = (
+        nodes and f"{count(run.ranks, 'rank')} on {nodes}" if run.ranks else None if test == RUN else nodes
     )
-    rates = (0.0, 0.0) if problem else (samples / seconds, sum(epoch.bytes for epoch in epochs) / seconds)
-    return HistoryEntry(folder, key, run.started, run.finished, problem, *rates, _circumstances(run))
+    if run.probe:
+        test, settings = f"probe {run.probe.name}", tuple(run.probe.options.items()) if run.nodes else None
+    elif run.contract:
+        settings = (("contract", run.contract.name),)
+    return SeriesKey(
+        site=run.site or (run.nodes[0].name if run.nodes else None),
+        storage=(run.probe and run.probe.folder) or storage_name(run),
+        scale=scale,
+        settings=settings,
+        test=test,
+        figure=RUN if test == RUN else None,
+        cache=None,
+    )
+
+
+def _entries(folder: str, run: _Outline) -> Iterator[HistoryEntry]:
+    key, circumstances, problem = _key(run), _circumstances(run), _problem(run)
+    if problem or not (figures := _figures(run)):
+        yield HistoryEntry(
+            folder,
+            key,
+            run.started,
+            run.finished,
+            problem or "measured nothing",
+            0,
+            "samples/s",
+            0,
+            circumstances,
+        )
+        return
+    epochs = run.measurement.epochs
+    for name, value, unit, cache, problem in figures:
+        own = key._replace(figure=name, cache=None if problem else cache)
+        bytes_per_s = (
+            sum(epoch.bytes for epoch in epochs) / sum(epoch.seconds for epoch in epochs) if epochs else None
+        )
+        bytes_per_s = value if unit == "bytes/s" else bytes_per_s
+        yield HistoryEntry(
+            folder, own, run.started, run.finished, problem, value, unit, bytes_per_s, circumstances
+        )
 
 
 def _outline(path: str) -> _Outline:
@@ -138,15 +191,15 @@ def _outline(path: str) -> _Outline:
 
 
 def read_results(results: Path) -> tuple[list[HistoryEntry], list[str]]:
-    """Returns the runs, oldest first, and a message for each record that could not be read."""
+    """Returns the figures of runs, probes and contracts, oldest first, and a message for each unreadable record."""
     if not results.is_dir():
         raise SetupError(f"{results}: not a folder. Name the folder that holds the runs' folders")
     entries: list[HistoryEntry] = []
     unreadable: list[str] = []
     for path in contents(results, unreadable):
         try:
-            if path.endswith(FILE_NAME) and (run := _outline(path)).kind == "run":
-                entries.append(_entry(os.path.dirname(path), run))
+            if path.endswith(FILE_NAME) and (run := _outline(path)).kind != "validation":
+                entries += _entries(os.path.dirname(path), run)
         except SetupError as error:
             unreadable.append(str(error))
     return sorted(entries, key=lambda entry: (entry.started, entry.folder)), sorted(unreadable)

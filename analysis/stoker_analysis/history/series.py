@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 from stoker.record import Settings
 from stoker_analysis.conditions import describe_settings, label, telling_keys
+from stoker_analysis.history.figures import Unit
 from stoker_analysis.history.results import HistoryEntry, SeriesKey
 
 BASIC = ("site", "storage", "workload", "scale", "mode", "cache")
+BEYOND_RUNS = ("test", "figure")  # the series of a run has neither
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,10 @@ class Series:
     key: SeriesKey
     runs: Sequence[HistoryEntry]  # the runs that measured something
     failures: Sequence[HistoryEntry]  # the runs that did not
+
+    @property
+    def unit(self) -> Unit:
+        return [*self.failures, *self.runs][-1].unit
 
 
 def _id(key: SeriesKey) -> str:
@@ -37,12 +43,12 @@ def series_of(entries: Sequence[HistoryEntry]) -> list[Series]:
     complete = [key for key in groups if key.cache]
     for key in [key for key in groups if not key.cache]:
         matching = [other for other in complete if key.covers(other)]
-        if matching and (len(matching) == 1 or all(key[:-1])):  # only the cache state is then in doubt
+        if matching and (len(matching) == 1 or None not in key[:-1]):  # only the cache state is then in doubt
             latest = max(matching, key=lambda other: groups[other][-1].started)
             groups[latest] = sorted(groups[latest] + groups.pop(key), key=lambda entry: entry.started)
     siblings = defaultdict(list)
     for key in groups:
-        siblings[label(key.conditions(), BASIC)].append(key)
+        siblings[label(key.conditions(), [*BASIC[:2], *BEYOND_RUNS, *BASIC[2:]])].append(key)
     found = []
     for basic, keys in siblings.items():
         extra = telling_keys([key.conditions() for key in keys])

@@ -39,6 +39,7 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     trends: Sequence[Sequence[float]] = ()  # a sparkline for each row, in HTML
+    outcome_columns: Sequence[int] = ()  # whose cells say passed, failed or inconclusive
 
     @classmethod
     def of_columns(cls, columns: Mapping[str, Sequence[str]]) -> "Table":
@@ -52,6 +53,13 @@ class Table:
         return [
             all(_FIGURE.fullmatch(row[column]) for row in self.rows) for column in range(len(self.columns))
         ]
+
+
+@dataclass(frozen=True)
+class Signatures:
+    """This block is a line to sign on for each party."""
+
+    parties: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,7 @@ class Plot:
     height_in: float = 2.7
 
 
-Block = Text | Code | Bullets | Facts | Table | TimeBar | Plot
+Block = Text | Code | Bullets | Facts | Table | Signatures | TimeBar | Plot
 
 
 @dataclass(frozen=True)

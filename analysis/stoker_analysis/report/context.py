@@ -5,6 +5,7 @@ import shlex
 from stoker.measurement import ExperimentName
 from stoker.record import Record
 from stoker.units import format_number, format_rate, format_seconds, format_size
+from stoker_analysis.checkpoints import checkpoint_figures, loss_to_writes
 from stoker_analysis.conditions import describe_settings, storage_name
 from stoker_analysis.report.blocks import Block, Bullets, Code, Facts, Section, Table, Text
 from stoker_analysis.staging import Payback
@@ -128,12 +129,6 @@ def staging_section(record: Record, payback: Payback | None) -> Section:
     return Section("Staging", blocks, blocks)
 
 
-def loss_to_writes(record: Record) -> float | None:
-    """Returns the share of the throughput that the ingest and the checkpoints cost."""
-    rate, quiet = record.measurement.samples_per_s, record.quiet and record.quiet.samples_per_s
-    return 1 - rate / quiet if rate and quiet else None
-
-
 def writes_section(record: Record) -> Section:
     measurement = record.measurement
     sentences = []
@@ -151,18 +146,26 @@ def writes_section(record: Record) -> Section:
             f"{count(len(stalls), 'checkpoint')} stalled the job for {format_seconds(sum(stalls))} in all, "
             f"{format_seconds(max(stalls))} at the most."
         )
+        if (figures := checkpoint_figures(record)) and figures.gpu_time_lost is not None:
+            sentences.append(f"Checkpoints cost {percent(figures.gpu_time_lost)} of the GPU time.")
+    elif record.settings and record.settings.checkpoint_bytes and measurement.epochs:
+        sentences.append("The run ended before a checkpoint was due: lower --checkpoint-every.")
     rows = [
         [
             f"{each.step:,}",
             format_size(each.bytes),
             format_seconds(each.stall_s),
-            format_rate(each.bytes / each.stall_s) if each.stall_s else "-",
+            shown(each.write_s, format_seconds),
+            format_rate(each.bytes / (each.write_s or each.stall_s)) if each.stall_s else "-",
             shown(each.read_s, format_seconds),
             each.read_cache or "-",
         ]
         for each in measurement.checkpoints
     ]
-    table = Table(["Checkpoint at step", "Size", "Stall", "Write rate", "Read back in", "Cache"], rows)
+    table = Table(
+        ["Checkpoint at step", "Size", "Stall", "In the background", "Write rate", "Read back in", "Cache"],
+        rows,
+    )
     text = [Text(" ".join(sentences))] if sentences else []
     return Section("Writes during training", [*text, table] if text else [], text)
 

@@ -2,18 +2,19 @@
 
 from stoker.measurement import Epoch
 from stoker.record import UNFINISHED, Outcome, Record, Verdict
-from stoker.units import format_number, format_rate
-from stoker_analysis.conditions import storage_name
+from stoker.units import format_number, format_rate, format_seconds
+from stoker_analysis.conditions import place_name
 from stoker_analysis.report.blocks import Tone
 from stoker_analysis.words import CAUSES, count, percent, percent_against, shorten
 
-_TONES: dict[Outcome, Tone] = {"passed": "good", "failed": "bad", "inconclusive": "unsure"}
+TONES: dict[Outcome, Tone] = {"passed": "good", "failed": "bad", "inconclusive": "unsure"}
 
 
 def title(record: Record) -> str:
     what = record.settings.workload if record.settings else record.kind
     what = f"probe {record.probe.name}" if record.probe else what
-    storage = (record.probe and record.probe.folder) or storage_name(record)
+    what = f"acceptance test: {record.contract.name}," if record.contract else what
+    storage = place_name(record)
     parts = [
         f"{what} on {storage}" if storage else what,
         record.site,
@@ -83,7 +84,12 @@ def answer(record: Record, verdict: Verdict) -> tuple[str, Tone]:
     if problem := trouble(record):
         return problem, "bad"
     if record.validation:
-        return record.validation.answer, _TONES[record.validation.outcome]
+        if mix := record.mix:
+            beside = (
+                f"With a save every {format_seconds(mix.every_s)}, the GPUs were {busy_text(record)} busy."
+            )
+            return f"{beside} With no saves: {record.validation.answer}", "unsure" if mix.trial.fed else "bad"
+        return record.validation.answer, TONES[record.validation.outcome]
     if not measurement.samples_per_s or measurement.bytes_per_s is None:
         return f"This {record.kind} measured nothing.", "unsure"
     rate = f"{format_number(measurement.samples_per_s)} samples/s ({format_rate(measurement.bytes_per_s)})"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from stoker.record import Record
 from stoker_analysis.report.blocks import Section, Text
+from stoker_analysis.report.probe_checkpoint import checkpoint_report
 from stoker_analysis.report.probe_decode import decode_report
 from stoker_analysis.report.probe_files import files_report
 from stoker_analysis.report.probe_gds import gds_report
@@ -29,6 +30,12 @@ def probe_report(records: Sequence[Record]) -> tuple[str, list[Section]]:
         found.append(files_report(probe, f"{_place(record)} from {count(len(record.nodes), 'node')}"))
     if written := [(_place(record), record, each) for record, probe in probes for each in probe.write]:
         found.append(write_report(written[-_MOST_SHOWN:]))
+    saved = [
+        (record, probe.checkpoint)
+        for record, probe in probes
+        if probe.checkpoint and probe.checkpoint.repeats
+    ]
+    found += [checkpoint_report(record, result, _place(record)) for record, result in saved[-_MOST_SHOWN:]]
     for record, probe in [each for each in probes if each[1].decode][-_MOST_SHOWN:]:
         found.append(decode_report(record, probe.decode, records, _place(record)))
     for record, probe in [each for each in probes if each[1].gds][-_MOST_SHOWN:]:

@@ -3,16 +3,18 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from stoker.contract_result import overall
 from stoker.record import Record
 from stoker.units import format_number, format_rate, format_seconds
 from stoker_analysis.comparison import Comparison
 from stoker_analysis.conditions import storage_name
 from stoker_analysis.inputs import Run
 from stoker_analysis.report import headline, plots
-from stoker_analysis.report.blocks import Block, Bullets, Page, Section, Table, Text
+from stoker_analysis.report.blocks import Block, Bullets, Page, Section, Table, Text, Tone
 from stoker_analysis.report.context import payback_text
+from stoker_analysis.report.outcomes import outcome_of, outcomes_report
 from stoker_analysis.report.probes import probe_report
-from stoker_analysis.report.single import verdict_of
+from stoker_analysis.report.single import answer_of, caveats_of
 from stoker_analysis.scaling import KNEE_EFFICIENCY, Curve, ScalingPoint, measured
 from stoker_analysis.staging import payback
 from stoker_analysis.words import CAUSES, count, percent, shown, some
@@ -155,13 +157,8 @@ def _staging(records: Sequence[Record]) -> Section:
 def _each(runs: Sequence[Run]) -> Section:
     rows = []
     for run in runs[-_MOST_ROWS:]:
-        record = run.record
-        answer = headline.answer(record, verdict_of(record))[0]
-        if record.probe and not headline.trouble(record):
-            answer = probe_report([record])[0]
-        rows.append(
-            [run.folder.name, headline.title(record), Page("", answer, [], headline.caveats(record)).headline]
-        )
+        answer = Page("", answer_of(run.record), [], caveats_of(run.record)).headline
+        rows.append([run.folder.name, headline.title(run.record), answer])
     note = [Text(f"The latest {_MOST_ROWS} of {len(runs):,}.")] if len(runs) > _MOST_ROWS else []
     return Section("Every record", [*note, Table(["Folder", "What", "Answer"], rows)])
 
@@ -192,18 +189,25 @@ def several_page(
     if any(record.probe for record in records):
         found, probed = probe_report(records)
         answers.insert(0, found)
-    answers = answers or [record.validation.answer for record in records if record.validation][-1:]
+    judged: list[Section] = []
+    tone: Tone = "unsure" if points or probed else "bad"
+    if validations := [run for run in runs if run.record.kind in ("validation", "contract")]:
+        found, judged = outcomes_report(validations)
+        answers.insert(0, found)
+        tone = headline.TONES[overall([outcome_of(run.record) for run in validations])]
+        tone = "unsure" if tone == "good" and (len(validations) < len(runs) or unreadable) else tone
     otherwise = (
         f"{count(len(points), 'run')} that differ in more than one way."
         if points
         else "Nothing was measured."
     )
-    labels = Counter(label for record in records for label in headline.caveats(record))
+    labels = Counter(label for record in records for label in caveats_of(record))
     caveats = [label if n == len(runs) else f"{label} in {n} of {len(runs)}" for label, n in labels.items()]
     caveats += [f"{len(failures)} of {len(runs)} failed or did not finish"] if failures else []
     caveats += [f"{count(len(unreadable), 'record')} unreadable"] if unreadable else []
     left_out = [Bullets([*failures, *unreadable][:_MOST_ROWS])] if failures or unreadable else []
     sections = [
+        *judged,
         *probed,
         _scaling(curves),
         _side_by_side(points, comparisons),
@@ -218,6 +222,4 @@ def several_page(
     title = (
         f"{count(len(runs), 'record')}{' on ' if storages else ''}{some(storages, 4)}, {' to '.join(days)}"
     )
-    return Page(
-        title, " ".join(answers) or otherwise, sections, caveats, "unsure" if points or probed else "bad"
-    )
+    return Page(title, " ".join(answers) or otherwise, sections, caveats, tone)

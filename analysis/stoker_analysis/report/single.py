@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from stoker.record import Record, Verdict
+from stoker_analysis.checkpoints import checkpoint_figures, loss_to_writes
 from stoker_analysis.darshan.summary import Summary
 from stoker_analysis.diagnosis import diagnose
 from stoker_analysis.inputs import Run
-from stoker_analysis.report import context, headline, run, validation
+from stoker_analysis.report import acceptance, context, headline, run, validation
 from stoker_analysis.report.blocks import Page, Section
 from stoker_analysis.report.darshan import caveats as darshan_caveats
 from stoker_analysis.report.darshan import darshan_section, share_seen
@@ -22,7 +23,22 @@ def verdict_of(record: Record) -> Verdict:
     return diagnose(record) if record.measurement.epochs else Verdict(limit="unknown")
 
 
+def answer_of(record: Record) -> str:
+    """Returns the headline of a record's page, less its caveats."""
+    if record.contract:
+        return acceptance.answer(record, record.contract)
+    if record.probe and not headline.trouble(record):
+        return probe_report([record])[0]
+    return headline.answer(record, verdict_of(record))[0]
+
+
+def caveats_of(record: Record) -> list[str]:
+    return acceptance.caveats(record, record.contract) if record.contract else headline.caveats(record)
+
+
 def record_page(record: Record, darshan: Summary | None) -> Page:
+    if record.contract:
+        return acceptance.acceptance_page(record, record.contract)
     verdict = verdict_of(record)
     answer, tone = headline.answer(record, verdict)
     caveats = headline.caveats(record) + (darshan_caveats(darshan) if darshan else [])
@@ -65,7 +81,8 @@ def record_figures(found: Run, darshan: Summary | None, others: Sequence[Record]
     measurement = record.measurement
     whole = record.model_dump(mode="json", exclude={"measurement": {"ranks"}, "quiet": True})
     page = record_page(record, darshan)
-    paid = payback(record, others)
+    outcome = record.contract and record.contract.outcome
+    paid, checkpoint = payback(record, others), checkpoint_figures(record)
     return {
         "status": record.status,
         "mode": record.settings.mode if record.settings else None,
@@ -88,12 +105,14 @@ def record_figures(found: Run, darshan: Summary | None, others: Sequence[Record]
         "folder": str(found.folder),
         **{key: value for key, value in whole.items() if key not in ("nodes", "measurement")},
         **whole["measurement"],
+        **({"validation": {"outcome": outcome, "passed": outcome == "passed"}} if outcome else {}),
         "versions": record.versions | measurement.versions,
         "node_names": [node.name for node in record.nodes],
         "mount": whole["storage"]["mount"],
         "staging_payback": paid.model_dump() if paid else None,
         "quiet_samples_per_s": record.quiet.samples_per_s if record.quiet else None,
-        "loss_to_writes": context.loss_to_writes(record),
+        "loss_to_writes": loss_to_writes(record),
+        "checkpoint": checkpoint.model_dump() if checkpoint else None,
         "by_rank": [rank.model_dump(exclude={"input_wait_share"}) for rank in measurement.ranks],
         "darshan": {**darshan.model_dump(), "share_seen": share_seen(record, darshan)}
         if darshan and darshan.logs

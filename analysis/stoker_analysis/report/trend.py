@@ -1,8 +1,10 @@
 """Builds the trend page of `stoker check`."""
 
-from stoker.units import format_number
+from functools import partial
+
 from stoker_analysis.history.check import Outcome, SeriesFinding
 from stoker_analysis.history.exports import headline
+from stoker_analysis.history.figures import in_short, with_unit
 from stoker_analysis.report import plots
 from stoker_analysis.report.blocks import Block, Bullets, Page, Plot, Section, Table
 from stoker_analysis.words import percent, sentence, shown
@@ -13,16 +15,19 @@ _MOST_PLOTS = 8  # each takes a tenth of a second; every series gets a sparkline
 def _plot(finding: SeriesFinding, outcome: Outcome) -> Plot:
     runs, judgement = finding.series.runs, finding.judgement
     days = [(run.started - outcome.now).total_seconds() / 86400 for run in runs]
-    series = [plots.PlotSeries("", days, [run.samples_per_s for run in runs])]
+    in_bytes = finding.series.unit == "bytes/s"
+    scale, unit = plots.rate_unit(max(run.value for run in runs)) if in_bytes else (1, finding.series.unit)
+    series = [plots.PlotSeries("", days, [run.value / scale for run in runs])]
     if failures := finding.series.failures:
         when = [(run.started - outcome.now).total_seconds() / 86400 for run in failures]
         series.append(plots.PlotSeries("failed or unfinished", when, [0] * len(when), joined=False))
     levels = {}
     if judgement.baseline and judgement.allowed:
-        levels = {"baseline": judgement.baseline, "alarm": judgement.baseline * (1 - judgement.allowed)}
+        baseline = judgement.baseline / scale
+        levels = {"baseline": baseline, "alarm": baseline * (1 - judgement.allowed)}
     x_label = f"days from {outcome.now:%Y-%m-%d}"
     caption = sentence(finding.message)
-    return plots.lines(finding.series.name, x_label, "samples/s", series, levels=levels, caption=caption)
+    return plots.lines(finding.series.name, x_label, unit, series, levels=levels, caption=caption)
 
 
 def trend_page(outcome: Outcome) -> Page:
@@ -33,21 +38,21 @@ def trend_page(outcome: Outcome) -> Page:
     ]
     drawn: list[Block] = [_plot(each, outcome) for each in outcome.findings[:_MOST_PLOTS] if each.series.runs]
     table = Table(
-        ["Series", "ID", "State", "Runs", "Samples/s", "Baseline", "Change", "Noise"],
+        ["Series", "ID", "State", "Runs", "Latest", "Baseline", "Change", "Noise"],
         [
             [
                 each.series.name,
                 each.series.id,
                 each.state,
                 f"{len(each.runs):,}",
-                shown(each.runs[-1].samples_per_s if each.runs else None, format_number),
-                shown(each.judgement.baseline, format_number),
+                shown(each.runs[-1].value if each.runs else None, partial(with_unit, unit=each.series.unit)),
+                shown(each.judgement.baseline, partial(in_short, unit=each.series.unit)),
                 shown(each.judgement.loss, lambda loss: f"{-loss:+.1%}"),
                 percent(each.judgement.noise),
             ]
             for each in outcome.findings
         ],
-        trends=[[run.samples_per_s for run in each.series.runs[-90:]] for each in outcome.findings],
+        trends=[[run.value for run in each.series.runs[-90:]] for each in outcome.findings],
     )
     sections = [
         Section("Alarms", [Bullets(alarms)] if alarms else []),

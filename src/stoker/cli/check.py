@@ -70,7 +70,7 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print every series as JSON.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print nothing unless there is an alarm.")] = False,
 ) -> None:
-    """Judge the latest runs under a folder against their own history. Exits 3 on an alarm."""
+    """Judge the latest runs, probes and contracts under a folder against their history. Exits 3 on an alarm."""
     from stoker.schema import validate
     from stoker.site import Site, load_site
     from stoker_analysis.history import check as history

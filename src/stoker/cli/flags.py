@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -78,12 +79,26 @@ def from_model(model_name: str) -> type[TyperCommand]:
         def params(self) -> list[Any]:  # type: ignore[override]
             return [*_flags_of(pkgutil.resolve_name(model_name)), *self._own_params]
 
+        def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+            ctx.meta["words"] = list(args)
+            return super().parse_args(ctx, args)
+
         def invoke(self, ctx: Any) -> Any:
             """Passes the function its own parameters alone. It gets the others from `parsed`."""
             assert self.callback
             return self.callback(**{param.name: ctx.params[param.name] for param in self._own_params})
 
     return ModelCommand
+
+
+def all_values(context: typer.Context, name: str) -> list[str]:
+    """Returns each distinct value that a flag was given. Otherwise the last one replaces those before it."""
+    words = [
+        part
+        for word in context.meta["words"]
+        for part in (word.split("=", 1) if word.startswith("--") else [word])
+    ]
+    return list(dict.fromkeys(value for word, value in pairwise(words) if word == name))
 
 
 def parsed(model: type[M], context: typer.Context) -> M:

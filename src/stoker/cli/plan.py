@@ -15,7 +15,7 @@ def plan(
     context: typer.Context,
     paths: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[PATH]...", help="Records of runs, validations and `probe files`."),
+        typer.Argument(metavar="[PATH]...", help="Records of runs, validations and probes."),
     ] = None,
     gpus: Annotated[
         Text, flag("N", "Number of GPUs to plan for. Default: as in the largest run, or one node.")
@@ -35,6 +35,22 @@ def plan(
     idle: Annotated[Text, flag("TIME", "Idle time between periods of reading.")] = None,
     busy: Annotated[Text, flag("SHARE", "Share of the time that a fed GPU is busy. Default: 0.9.")] = None,
     target: Annotated[Text, flag("N", "Samples/s to reach. Default: enough to feed the GPUs.")] = None,
+    model: Annotated[
+        Text, flag("8b|70b|405b|1t", "Plan checkpoints of this Llama 3 model, in place of the reading.")
+    ] = None,
+    checkpoint_size: Annotated[
+        Text, flag("SIZE", "Plan checkpoints of this size, in place of --model.")
+    ] = None,
+    mtbf: Annotated[
+        Text,
+        flag("TIME", "Mean time between failures of one GPU, with its share of all else. Default: 50000h."),
+    ] = None,
+    save_time: Annotated[
+        Text, flag("TIME", "Time to save a checkpoint. Default: from the records, or from the bandwidth.")
+    ] = None,
+    restart_time: Annotated[
+        Text, flag("TIME", "Time from a failure until the restore begins. Default: 0.")
+    ] = None,
     site: Annotated[
         Text, flag("NAME", "Site config with the prices and stated limits. Default: $STOKER_SITE.")
     ] = None,
@@ -42,29 +58,40 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in bytes and seconds.")] = False,
     html: Annotated[Path | None, flag("FILE", "Also write an HTML report to this file.")] = None,
 ) -> None:
-    """Predict capacity and cost, from records or from a spec sheet."""
+    """Predict capacity and cost, or the best interval between checkpoints, from records or from a spec sheet."""
     from stoker.errors import SetupError
     from stoker.site import load_site
+    from stoker_analysis.capacity.checkpoint_interval import CheckpointQuestion, plan_checkpoints
     from stoker_analysis.capacity.plan import make_plan
     from stoker_analysis.capacity.question import Question
     from stoker_analysis.inputs import find_inputs
+    from stoker_analysis.report.checkpoint_plan import checkpoint_plan_figures, checkpoint_plan_page
     from stoker_analysis.report.plan import plan_figures, plan_page
     from stoker_analysis.report.text import render_text
 
-    question = parsed(Question, context)
+    question, of_checkpoints = parsed(Question, context), parsed(CheckpointQuestion, context)
     inputs = find_inputs(paths or [])
     for problem in inputs.unreadable:
         print(f"stoker: skipped {problem}", file=sys.stderr)
     if paths and not inputs.runs:
         raise SetupError("a plan needs records (record.json), and these paths hold none that can be read")
-    config, configured = load_site(site), []
-    if config.storages and not inputs.runs:
-        from stoker.storage import configured_facts
+    config, configured, records = load_site(site), [], [run.record for run in inputs.runs]
+    if of_checkpoints.is_asked(records):
+        if unused := sorted(question.model_fields_set - of_checkpoints.model_fields_set):
+            raise SetupError(
+                f"--{unused[0].replace('_', '-')} is for planning the reading: ask that separately"
+            )
+        intervals = plan_checkpoints(of_checkpoints, records, config)
+        page, figures = checkpoint_plan_page(intervals), checkpoint_plan_figures(intervals)
+    else:
+        if config.storages and not records:
+            from stoker.storage import configured_facts
 
-        configured = configured_facts(config)
-    found = make_plan(question, [run.record for run in inputs.runs], config, configured)
+            configured = configured_facts(config)
+        found = make_plan(question, records, config, configured)
+        page, figures = plan_page(found), plan_figures(found)
     if html:
         from stoker_analysis.report.html import write_html
 
-        write_html(plan_page(found), html)
-    print(json.dumps(plan_figures(found), indent=2) if as_json else render_text(plan_page(found), None))
+        write_html(page, html)
+    print(json.dumps(figures, indent=2) if as_json else render_text(page, None))

@@ -7,8 +7,8 @@ app = typer.Typer()
 
 
 @app.command()
-def schema(name: Annotated[str, typer.Argument(metavar="site|workload|plan|record")]) -> None:
-    """Print the JSON Schema of a site config, a workload, a sweep plan or a record."""
+def schema(name: Annotated[str, typer.Argument(metavar="site|workload|plan|contract|record")]) -> None:
+    """Print the JSON Schema of a site config, a workload, a sweep plan, a contract or a record."""
     from stoker.workflows.json_schemas import json_schema
 
     print(json.dumps(json_schema(name), indent=1))

@@ -1,16 +1,39 @@
+from typing import Annotated
+
 import typer
 
 from stoker.cli import flags
-from stoker.errors import SHORT_OF_TARGET
+from stoker.errors import SHORT_OF_TARGET, SetupError
 
 app = typer.Typer()
 
 
 @app.command(cls=flags.from_model("stoker.workflows.validate_options:ValidateOptions"))
-def validate(context: typer.Context, out: flags.Out = None, dry_run: flags.DryRun = False) -> None:
-    """Find the most GPUs that a storage feeds, with no GPU needed. Exits 3 if that fails --gpus, or is inconclusive."""
-    from stoker.workflows import validate as workflow
+def validate(
+    context: typer.Context,
+    contract: Annotated[
+        flags.Text,
+        flags.flag("FILE", "Test each requirement of this contract. With the same --out, it resumes."),
+    ] = None,
+    out: flags.Out = None,
+    dry_run: flags.DryRun = False,
+) -> None:
+    """Find the most GPUs that a storage feeds, or test a contract. Needs no GPU. Exits 3 unless it passes."""
     from stoker.workflows.validate_options import ValidateOptions
 
-    if not workflow.validate(flags.parsed(ValidateOptions, context), out, dry_run):
+    if len(workloads := flags.all_values(context, "--workload")) > 1:
+        raise SetupError(
+            f"a validation tests one workload, and {' and '.join(workloads)} were given. To test several, list them "
+            "in a contract and give --contract FILE: see docs/contracts.md, and jobs/contracts/example.yaml"
+        )
+    options = flags.parsed(ValidateOptions, context)
+    if contract is None:
+        from stoker.workflows.validate import validate as validate_workload
+
+        passed = validate_workload(options, out, dry_run)
+    else:
+        from stoker.workflows.contract import validate_contract
+
+        passed = validate_contract(contract, options, out, dry_run)
+    if not passed:
         raise typer.Exit(SHORT_OF_TARGET)

@@ -15,6 +15,10 @@ _INHERITED = re.compile(
     r"|SLURM_(HOSTFILE|ARBITRARY_NODELIST)|SRUN_CPUS_PER_TASK"
 )
 
+# For ranks that spend their time waiting, as emulated GPUs and the writers of a checkpoint do.
+RANKS_A_CORE = 16
+RANKS_A_NODE = 256  # Slurm's default MaxTasksPerNode is 512
+
 
 @dataclass(frozen=True)
 class Allocation:
@@ -27,6 +31,10 @@ class Allocation:
     @property
     def ranks(self) -> int:
         return sum(self.tasks)
+
+    @property
+    def most_waiting_ranks(self) -> int:
+        return len(self.hosts) * min(RANKS_A_NODE, RANKS_A_CORE * min(self.cpus))
 
     def with_ranks(self, ranks: int) -> "Allocation":
         """Returns the same nodes, with this many ranks spread evenly over them."""

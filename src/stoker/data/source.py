@@ -107,6 +107,10 @@ class Remote(Source, Protocol):
     """The source of a URL."""
 
     retries_hidden: bool  # the client library was left to retry, so `retries` is a lower bound
+    most_file_bytes: int | None
+
+    def free_bytes(self) -> int | None:
+        """Returns how much more can be written, if the store says."""
 
     def remove(self, tick: Callable[[], None] = ...) -> None:
         """Deletes everything below the place, and calls `tick` as it makes progress."""

@@ -1,12 +1,14 @@
 """The options of `stoker run`. Each field is at once a flag of the command and a key of a sweep plan."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Literal, get_args
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from stoker.schema import Config, Count, Rate, Seconds, Size, Whole
 from stoker.site import Device
+from stoker.units import parse_count, parse_seconds
 from stoker.workload import Framework, LoaderName
 
 
@@ -26,6 +28,14 @@ CacheMode = Annotated[
     Literal["cold", "warm"],
     Flag("Empty the caches before each epoch, or leave them as they are.", "cold|warm"),
 ]
+
+
+def _steps_or_time(value: object) -> int | str:
+    """Returns a number of steps, or a time as text in seconds."""
+    has_unit = re.search(r"[a-z]$|:", str(value).strip())
+    if not (amount := parse_seconds(value) if has_unit else parse_count(value)):
+        raise ValueError("it must be above 0")
+    return f"{amount}s" if has_unit else int(amount)
 
 
 class ReadOptions(Config):
@@ -138,7 +148,14 @@ class Options(EmulationOptions, PipelineOptions):
         Annotated[Size, Field(gt=0)] | None,
         Flag("Write checkpoints of this size, and compare with a quiet run.", "SIZE"),
     ] = None
-    checkpoint_every: Annotated[Count, Flag("Number of steps between checkpoints.", "STEPS")] = 100
+    checkpoint_every: Annotated[
+        int | str,
+        BeforeValidator(_steps_or_time),
+        Flag("Number of steps between checkpoints, or a time with its unit, such as 30min.", "STEPS|TIME"),
+    ] = 100
+    checkpoint_async: Annotated[
+        bool, Flag("Write each checkpoint in the background, after a copy to host memory.")
+    ] = False
     memory_cap: Annotated[
         Annotated[Size, Field(ge=64 << 20)] | None,
         Flag("Limit the ranks' memory on each node, page cache included.", "SIZE"),
@@ -146,11 +163,25 @@ class Options(EmulationOptions, PipelineOptions):
     read_cap: Annotated[Rate | None, Flag("Limit the rate of reading from each node's disk.", "RATE")] = None
 
     def flags(self) -> list[str]:
-        """Returns the words that give these options on a command line."""
-        words = []
-        for name, value in self.model_dump(exclude_defaults=True).items():
-            flag = name.replace("_", "-")
-            words.append(
-                f"--{flag}" if value is True else f"--no-{flag}" if value is False else f"--{flag}={value}"
-            )
-        return words
+        return flags_of(self)
+
+
+def given_values(options: Config) -> dict[str, str]:
+    """Returns the options that are not at their defaults, each as it would be typed."""
+
+    def typed(value: object) -> str:
+        items = [f"{name}={each}" for name, each in value.items()] if isinstance(value, dict) else value
+        return ",".join(map(str, items)) if isinstance(items, list) else str(value)
+
+    return {name: typed(value) for name, value in options.model_dump(exclude_defaults=True).items()}
+
+
+def flags_of(options: Config) -> list[str]:
+    """Returns the words that give these options on a command line."""
+    words = []
+    for name, text in given_values(options).items():
+        flag, value = name.replace("_", "-"), getattr(options, name)
+        words.append(
+            f"--{flag}" if value is True else f"--no-{flag}" if value is False else f"--{flag}={text}"
+        )
+    return words

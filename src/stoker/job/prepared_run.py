@@ -41,6 +41,7 @@ class PreparedRun:
     journal: Journal
     nodes: Nodes
     allocation: Allocation
+    root: Place  # of the storage
     data: Place
     dataset: Dataset
     dealer: Dealer
@@ -52,7 +53,13 @@ class PreparedRun:
     writes: Place | None = None
     device: DeviceChoice = "auto"
     counters: EpochCounters | None = None
+    on_epoch_start: Callable[[], None] | None = None
     rank_environment: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def stop_file(self) -> Path:
+        """Ends the ranks' epoch cleanly when it appears."""
+        return self.journal.work / "stop"
 
     def after_reading(self) -> "PreparedRun":
         """Returns this run as it stands once the data has been read, when a cache on the nodes holds it."""
@@ -120,11 +127,11 @@ class PreparedRun:
         if self.caches.server_command:
             nodes.run_here(self.caches.server_command)
 
-    def _errands(self) -> dict[Errand, Callable[[], None]]:
-        errands: dict[Errand, Callable[[], None]] = {"drop caches": self._drop_caches}
+    def _start_epoch(self) -> None:
         if self.counters:
-            errands |= {"start counting": self.counters.start, "stop counting": self.counters.stop}
-        return errands
+            self.counters.start()
+        if self.on_epoch_start:
+            self.on_epoch_start()
 
     def _plan(self) -> RankPlan:
         work, number = self.journal.work, next(_launches)
@@ -140,7 +147,7 @@ class PreparedRun:
             dataset_bytes=self.dataset.bytes,
             client_memory=client_memory,
             device=self.device,
-            count_epochs=bool(self.counters),
+            count_epochs=bool(self.counters or self.on_epoch_start),
             writes=self.writes,
             just_written=bool(staging and staging.files > staging.kept_files),
             history_file=self.history.file_for_ranks(),
@@ -150,7 +157,7 @@ class PreparedRun:
             reads_file=work / f"reads-{number}",
             deal_file=work / f"deal-{number}.json",
             result_file=work / f"result-{number}.json",
-            stop_file=work / "stop",
+            stop_file=self.stop_file,
             launched_at=time.time(),
         )
 
@@ -189,9 +196,12 @@ class PreparedRun:
             self.deal.save(plan.deal_file)
             plan_file.write_text(plan.model_dump_json())
             stop_file = plan.stop_file if task == "measure" else None
-            ranks = Supervisor(
-                launch, self.journal.folder / "ranks.log", silence_s, stop_file, self._errands()
-            )
+            errands: dict[Errand, Callable[[], None]] = {
+                "drop caches": self._drop_caches,
+                "start counting": self._start_epoch,
+                "stop counting": self.counters.stop if self.counters else lambda: None,
+            }
+            ranks = Supervisor(launch, self.journal.folder / "ranks.log", silence_s, stop_file, errands)
             try:
                 ranks.run()
             finally:

@@ -3,13 +3,24 @@
 from datetime import datetime
 from typing import Literal, TypedDict
 
+from stoker.contract_result import ContractResult
 from stoker.measurement import Experiment, Measurement
 from stoker.probe_result import ProbeResult
-from stoker.record import DarshanFacts, Dataset, Leftover, Node, Settings, Staging, StorageFacts, Validation
+from stoker.record import (
+    DarshanFacts,
+    Dataset,
+    Leftover,
+    Mix,
+    Node,
+    Settings,
+    Staging,
+    StorageFacts,
+    Validation,
+)
 
 
 class RecordChanges(TypedDict, total=False):
-    kind: Literal["run", "probe", "validation"]
+    kind: Literal["run", "probe", "validation", "contract"]
     status: Literal["ok", "failed", "cancelled"]
     error: str | None
     finished: datetime
@@ -27,5 +38,7 @@ class RecordChanges(TypedDict, total=False):
     darshan: DarshanFacts
     probe: ProbeResult
     validation: Validation
+    mix: Mix
+    contract: ContractResult
     notes: list[str]
     left: list[Leftover]

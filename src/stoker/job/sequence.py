@@ -100,6 +100,7 @@ def prepared(
             journal=journal,
             nodes=nodes,
             allocation=request.allocation,
+            root=root,
             data=data,
             dataset=dataset,
             dealer=dealer,

@@ -6,6 +6,7 @@ from stoker.errors import SetupError
 from stoker.job.options import Options
 from stoker.record import Settings, load_record
 from stoker.site import Site
+from stoker.units import parse_seconds
 from stoker.workload import LoaderName, Workload
 
 DEFAULT_GPU = "h100"
@@ -60,6 +61,9 @@ def settings_for(options: Options, site: Site, workload: Workload, default_read_
     batch_size, step_s, step_source, gpu = _step(options, site, workload)
     if options.decode and workload.content != "image":
         raise SetupError(f"--decode decodes JPEGs, and workload {workload.name} has none")
+    if options.checkpoint_async and not options.checkpoint_size:
+        raise SetupError("--checkpoint-async needs a --checkpoint-size")
+    every = options.checkpoint_every
     return Settings(
         workload=workload.name,
         mode=options.mode,
@@ -86,7 +90,9 @@ def settings_for(options: Options, site: Site, workload: Workload, default_read_
         read_timeout_s=options.read_timeout,
         ingest_bytes_per_s=options.ingest,
         checkpoint_bytes=options.checkpoint_size,
-        checkpoint_every=options.checkpoint_every,
+        checkpoint_every=every if isinstance(every, int) else 0,
+        checkpoint_every_s=None if isinstance(every, int) else parse_seconds(every),
+        checkpoint_async=options.checkpoint_async,
         memory_cap_bytes=options.memory_cap,
         read_cap_bytes_per_s=options.read_cap,
     )

@@ -41,11 +41,12 @@ def choose(
     return chosen
 
 
-def measure(prepared_run: PreparedRun, pipeline: DecodePipeline) -> DecodePoint:
+def measure(prepared_run: PreparedRun, pipeline: DecodePipeline) -> DecodePoint | None:
+    """Returns None in a dry run."""
+
     def extended(plan: RankPlan) -> RankPlan:
         return DecodePlan(**dict(plan), pipeline=pipeline)
 
     silence_s = max(MIN_SILENCE_S, 3 * prepared_run.settings.read_timeout_s)
-    return DecodePoint.model_validate_json(
-        prepared_run.run_task("decode", extended, silence_s, pipeline == "dali-gpu")
-    )
+    result = prepared_run.run_task("decode", extended, silence_s, pipeline == "dali-gpu")
+    return None if prepared_run.nodes.dry_run else DecodePoint.model_validate_json(result)

@@ -1,7 +1,6 @@
 """Measures write and read throughput for a grid of file sizes and thread counts."""
 
 import math
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from stoker.cluster import agent, commands
 from stoker.data import cache
-from stoker.data.sources import posix
 from stoker.errors import SetupError, StokerError
 from stoker.measurement import CacheState
 from stoker.probe_result import FilesPoint, Need, Phase
 from stoker.probes import elbencho, fio
+from stoker.probes.caches import empty, flush
 from stoker.probes.context import ProbeContext, Transfer, elapsed_s, own_part
 from stoker.probes.fio import Load
 from stoker.probes.options import GIB, KIB, MIB, FilesOptions
@@ -34,6 +33,15 @@ class Grid:
     most_bytes: int  # on a node at once
     phase_s: float  # the target length of a cell's slower phase
     total_s: float = math.inf
+
+    @property
+    def read_limit_s(self) -> int:
+        return math.ceil(1.5 * self.phase_s)
+
+    @property
+    def expected_s(self) -> float:
+        """Allows each cell one repeat, at a fitting size."""
+        return min(self.total_s, len(self.file_sizes) * len(self.threads) * (3 * self.phase_s + 2))
 
 
 FULL = Grid([256 * KIB << 2 * step for step in range(5)], [1 << step for step in range(8)], 8 * GIB, 8)
@@ -89,18 +97,6 @@ def _write(tool: str, folders: list[str], load: Load) -> Transfer:
     return transfer
 
 
-def _flush(folders: list[str], server_folder: str | None) -> None:
-    for folder in filter(os.path.isdir, [folders[agent.index()], server_folder or ""]):
-        posix.flush(folder)
-
-
-def _evict(folders: list[str], caches: cache.Caches) -> None:
-    for top in filter(None, [folders[agent.index()], caches.server_folder]):
-        cache.evict(f"{folder}/{name}" for folder, _, names in os.walk(top) for name in names)
-    for command in caches.node_commands:
-        commands.run(command, PHASE_TIMEOUT_S)
-
-
 def _read(
     tool: str, folders: list[str], load: Load, limit_s: int, server_folder: str | None
 ) -> tuple[Transfer, int, int | None]:
@@ -137,12 +133,10 @@ def _measure_cell(
     # Each node reads a neighbour's files if it can, since it has cached the names and sizes of its own.
     read_folders = context.folders[1:] + context.folders[:1] if context.shared else context.folders
     with nodes.hold(own_part, context.folders, SUBFOLDER):
-        nodes.call(_flush, context.folders, caches.server_folder)
+        flush(nodes, context.folders, caches)
         written = nodes.call(_write, tool, context.folders, load)
-        nodes.call(_flush, context.folders, caches.server_folder)
-        nodes.call(_evict, context.folders, caches)
-        if caches.server_command:
-            nodes.run_here(caches.server_command)
+        flush(nodes, context.folders, caches)
+        empty(nodes, context.folders, caches)
         read = nodes.call(_read, tool, read_folders, load, read_limit_s, caches.server_folder)
     transfers, fetched, served = zip(*read.values(), strict=True)
     evidence = cache.Evidence(
@@ -167,6 +161,18 @@ def _load_for_cell(grid: Grid, file_bytes: int, threads: int, rates: Sequence[fl
     return Load(threads=threads, files=files, file_bytes=blocks * block_bytes, block_bytes=block_bytes)
 
 
+def first_commands(tool: str, grid: Grid) -> list[list[str]]:
+    """Returns what runs on each node for the first cell. The others' sizes follow from its rates."""
+    load = _load_for_cell(grid, grid.file_sizes[0], grid.threads[0], [FIRST_GUESS_BYTES_PER_S])
+    limits: dict[Phase, int | None] = {"write": None, "read": grid.read_limit_s}
+    return [
+        fio.command(phase, load, limit_s)
+        if tool == "fio"
+        else elbencho.command(phase, load, limit_s, "CSV_FILE")
+        for phase, limit_s in limits.items()
+    ]
+
+
 def measure(
     context: ProbeContext, tool: str, grid: Grid, note: Callable[[str], None]
 ) -> Iterator[Sequence[FilesPoint]]:
@@ -177,7 +183,7 @@ def measure(
         for row, file_bytes in enumerate(grid.file_sizes)
         for threads in grid.threads[:: -1 if row % 2 else 1]
     ]
-    deadline, read_limit_s = time.monotonic() + grid.total_s, math.ceil(1.5 * grid.phase_s)
+    deadline, read_limit_s = time.monotonic() + grid.total_s, grid.read_limit_s
     rates: list[float] = [FIRST_GUESS_BYTES_PER_S] * 2
     left_out = []
     for number, (file_bytes, threads) in enumerate(cells):

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from stoker.job.options import CacheMode, Duration, Flag, PipelineOptions, SiteName
-from stoker.probe_result import DecodePipeline
+from stoker.language_model import model_name
+from stoker.probe_result import CheckpointLayout, DecodePipeline, ProbeName
 from stoker.schema import Config, Count, Seconds, Size, Whole
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -100,6 +101,40 @@ class WriteOptions(Target):
     ] = {}
 
 
+class CheckpointChoice(Config):
+    """Says which checkpoint to save. It needs a model or a size."""
+
+    model: Annotated[
+        Annotated[str, AfterValidator(model_name)] | None,
+        Flag("Llama 3 model whose checkpoint to save.", "8b|70b|405b|1t"),
+    ] = None
+    size: Annotated[
+        Annotated[Size, Field(ge=MIB // 2, le=10**16)] | None,
+        Flag("Size of the whole checkpoint, in place of --model.", "SIZE"),
+    ] = None
+    ranks: Annotated[
+        Annotated[Count, Field(le=65536)] | None,
+        Flag("Number of ranks that share it. Default: the model's, or else Slurm's tasks, or 1.", "N"),
+    ] = None
+    layout: Annotated[
+        CheckpointLayout,
+        Flag("Write DeepSpeed's files, or those of torch.distributed.checkpoint.", "deepspeed|dcp"),
+    ] = "deepspeed"
+    timeout: Annotated[Duration, Flag("Fail if no rank makes progress for this long.", "TIME")] = 900
+
+
+class CheckpointOptions(CheckpointChoice, Target):
+    folder: Annotated[
+        str | None,
+        Flag(
+            "Folder or URL to measure. The probe makes a folder in it, and removes that.",
+            "[DIR]",
+            positional=True,
+        ),
+    ] = None
+    repeats: Annotated[Count, Field(le=100), Flag("Number of saves, each with its restore.", "N")] = 3
+
+
 class DecodeOptions(PipelineOptions, Target):
     folder: Annotated[str | None, Flag("Dataset to decode. It is only read.", "[DIR]", positional=True)] = (
         None
@@ -134,3 +169,12 @@ class GdsOptions(Target):
         32 * GIB
     )
     duration: Annotated[Seconds, Field(ge=1, le=600), Flag("Time for each measurement.", "TIME")] = 5
+
+
+PROBE_OPTIONS: dict[ProbeName, type[Target]] = {
+    "files": FilesOptions,
+    "write": WriteOptions,
+    "checkpoint": CheckpointOptions,
+    "decode": DecodeOptions,
+    "gds": GdsOptions,
+}

@@ -7,10 +7,9 @@ from contextlib import ExitStack
 import numpy as np
 
 from stoker.cluster import agent
-from stoker.data.sources import posix
 from stoker.errors import SetupError, StokerError
 from stoker.probe_result import STALL_S, WritePass
-from stoker.probes import dirty, fio
+from stoker.probes import caches, dirty, fio
 from stoker.probes.context import ProbeContext, Transfer, elapsed_s, own_part
 from stoker.probes.fio import Load
 from stoker.probes.options import WriteOptions
@@ -47,10 +46,6 @@ def load_for(options: WriteOptions) -> Load:
     return Load(threads=options.threads, files=files, file_bytes=writes * block, block_bytes=block)
 
 
-def _flush(folders: list[str]) -> None:
-    posix.flush(folders[agent.index()])
-
-
 def _download(folders: list[str], load: Load, timeout_s: float) -> _Download:
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
         logging = [f"--write_lat_log={scratch}/writes", "--per_job_logs=0"]
@@ -81,7 +76,7 @@ def measure(context: ProbeContext, load: Load, set_sysctl: list[str], changes: d
     with ExitStack() as stack:
         stack.enter_context(context.nodes.hold(own_part, context.folders, SUBFOLDER))
         # Dirty pages that others left would count against the kernel's limit.
-        context.nodes.within(600).call(_flush, context.folders)
+        caches.flush(context.nodes.within(600), context.folders, context.caches)
         if changes:
             stack.enter_context(context.nodes.hold(dirty.changed, set_sysctl, changes))
         [vm] = context.nodes.first.call(dirty.settings).values()

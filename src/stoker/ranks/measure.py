@@ -16,14 +16,15 @@ from stoker.measurement import Bucket, Epoch, Measurement, Rank, Reads, Slice
 from stoker.ranks import counters
 from stoker.ranks.coldness import Coldness
 from stoker.ranks.history import deliver_reads, reads_of, reread_bytes
+from stoker.ranks.ingest import Ingest
 from stoker.ranks.loop import InputWaits, Tally, run_epoch
 from stoker.ranks.mpi import MPI
 from stoker.ranks.plan import RankPlan
 from stoker.ranks.share import my_share, share_afresh
 from stoker.ranks.steps import start_step
 from stoker.ranks.timeline import TimelineRecorder
+from stoker.ranks.training_checkpoints import TrainingCheckpoints
 from stoker.ranks.world import World
-from stoker.ranks.writes import Writes
 from stoker.units import format_number, format_rate, format_seconds
 
 
@@ -44,7 +45,9 @@ class _Measuring:
         )
         self.loader.prepare(world.tick)
         self.history = ReadHistory.load(plan.history_file)
-        self.writes = Writes(world, plan)
+        self.ingest = Ingest(world, plan)
+        saves_to = plan.writes if self.settings.checkpoint_bytes else None
+        self.checkpoints = TrainingCheckpoints(world, plan, saves_to) if saves_to else None
         self.timeline = TimelineRecorder()
         self.epochs: list[Epoch] = []
         self.so_far = Tally()  # of the finished epochs
@@ -67,7 +70,7 @@ class _Measuring:
             world.ask_driver("start counting")
         cpu_before_s, distinct_before = counters.cpu_seconds(), self.loader.distinct_bytes
         batches = self.loader.batches(seed)
-        with self.writes.ingesting():
+        with self.ingest.running():
             tally = run_epoch(
                 world,
                 self.step,
@@ -150,8 +153,9 @@ class _Measuring:
         )
 
     def _after_step(self, tally: Tally) -> bool:
-        self.writes.after_step()
         elapsed_s = self.so_far.seconds + tally.seconds
+        if self.checkpoints:
+            self.checkpoints.after_step(elapsed_s)
         if elapsed_s >= self.timeline.next_s:
             self._mark(tally)
         if self.world.rank == 0 and self._stop_check.due():
@@ -172,9 +176,8 @@ class _Measuring:
 
         sizes, opens = buckets("sizes", 1), buckets("open_latency", 1e-9)
         samples = sum(meter.samples for meter in self.loader.meters)
-        all_samples, retries, index_bytes = self.world.total(
-            [samples, self.loader.retries + self.writes.retries, self.loader.index_bytes]
-        )
+        own_retries = sum(each.retries for each in (self.loader, self.ingest, self.checkpoints) if each)
+        all_samples, retries, index_bytes = self.world.total([samples, own_retries, self.loader.index_bytes])
         return Reads(
             opens=sum(bucket.count for bucket in opens),
             reads=sum(bucket.count for bucket in sizes),
@@ -208,7 +211,7 @@ class _Measuring:
         load = None if world.local_rank else self.coldness.node_counters.load(world.node, total.seconds)
         rates = zip(world.total(sample_rates), world.total(byte_rates), strict=True)
         slice_s = total.seconds / len(sample_rates)
-        reads, ingested = self._reads(), world.total([self.writes.ingested_bytes])[0]
+        reads, ingested = self._reads(), world.total([self.ingest.bytes])[0]
         if gathered := world.comm.gather((mine, load)):
             measurement = Measurement(
                 epochs=self.epochs,
@@ -225,7 +228,7 @@ class _Measuring:
                     "mpi": MPI.Get_library_version().split(",")[0].split("\n")[0].strip("\0 "),
                     **self.step.versions,
                 },
-                checkpoints=self.writes.checkpoints,
+                checkpoints=self.checkpoints.saved if self.checkpoints else [],
                 ingested_bytes=int(ingested),
             )
             world.deliver(measurement.model_dump_json(), self.plan.result_file)
@@ -243,7 +246,8 @@ def main(plan_json: str) -> None:
             break
         if world.total([number == 1 or saving.due()])[0]:
             measuring.save()  # so that a crash loses little
-    measuring.writes.read_back()
+    if measuring.checkpoints:
+        measuring.checkpoints.read_back()
     measuring.save()
     deliver_reads(world, plan, reads_of(measuring.loader))
     measuring.step.close()

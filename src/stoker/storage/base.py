@@ -98,6 +98,13 @@ class Storage(StorageSpec):
         with self.staging_folder(nodes, root, source) as folder:
             yield folder, staging.stage(nodes, source, folder, self.method(nodes))
 
+    def await_upload(self, nodes: Nodes, folder: Place, size_bytes: int) -> float:
+        """Waits until what was written to a folder has left the nodes, where fsync does not see to that.
+
+        It returns the last time.time() at which some had not, or 0.
+        """
+        return 0
+
     def caches(self, nodes: Nodes) -> Caches:
         """Describes the caches between the ranks and the disks, and how to empty them."""
         return Caches(server_command=self.drop_server_caches, server_memory=self.server_memory)

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -10,10 +11,10 @@ from typing import Self
 
 from pydantic import model_validator
 
-from stoker.cluster import commands
+from stoker.cluster import agent, commands, signals
 from stoker.cluster.nodes import Nodes
 from stoker.data.cache import Caches
-from stoker.data.source import Place, library_for
+from stoker.data.source import Place, connect, library_for
 from stoker.data.staging import Method, StagingSource
 from stoker.errors import Cancelled, SetupError, StokerError
 from stoker.record import Staging, StorageFacts, StorageTraits
@@ -188,6 +189,12 @@ class Fuse(Mounted, BucketAccess, HdfsAccess):
             self._mount_afresh(nodes)  # so that the first epoch finds the cache empty
             yield root / staged[0].url.rpartition("/")[2], staged[1]
 
+    def await_upload(self, nodes: Nodes, folder: Place, size_bytes: int) -> float:
+        if not (store := self._backing_store) or self.preset == "alluxio":
+            return 0
+        below = store / (folder.below(self._root(nodes)) or ".")
+        return max(nodes.first.call(_await_files, below, size_bytes).values(), default=0)
+
     def caches(self, nodes: Nodes) -> Caches:
         return super().caches(nodes).with_changes(on_nodes=self._cached, preloaded=self.preload)
 
@@ -207,6 +214,20 @@ class Fuse(Mounted, BucketAccess, HdfsAccess):
             counters["cached on the nodes"] = format_size(sum(sizes.values()))
         facts = super().describe(nodes, data)
         return facts.with_changes(details=details, counters=counters, caches_locally=self._cached)
+
+
+def _await_files(place: Place, size_bytes: int) -> float:
+    source, lacking_at, most = connect(place), 0.0, 0
+    while True:
+        asked_at = time.time()
+        found = sum(file.size for file in source.list() if not file.name.endswith(".partial"))
+        if found >= size_bytes:
+            return lacking_at
+        if found > most:
+            agent.progress(most := found)
+        signals.raise_if_cancelled()
+        lacking_at = asked_at
+        time.sleep(0.1)
 
 
 def _make_folder(path: str) -> None:

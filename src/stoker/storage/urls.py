@@ -9,6 +9,7 @@ from stoker.cluster.nodes import Nodes
 from stoker.data import watchdog
 from stoker.data.source import Place, connect_remote
 from stoker.errors import SetupError, StokerError
+from stoker.units import format_size
 
 ANSWER_S = 100
 GLANCE_S = 20
@@ -22,8 +23,23 @@ def reach(place: Place, timeout_s: float = ANSWER_S) -> None:
         raise SetupError(str(error)) from None
 
 
-def _empty(place: Place) -> None:
+def empty(place: Place) -> None:
     connect_remote(place).remove(cleanup.still_working)
+
+
+def require_room(place: Place, total_bytes: int, file_bytes: int) -> None:
+    """Refuses what the store is known not to have room for, and a file that is too large for it."""
+    remote = connect_remote(place)
+    if remote.most_file_bytes and file_bytes > remote.most_file_bytes:
+        raise SetupError(
+            f"a file would have {format_size(file_bytes)}, over the limit of {format_size(remote.most_file_bytes)} "
+            "for an object: give more --ranks"
+        )
+    if (free_bytes := remote.free_bytes()) is not None and total_bytes > free_bytes:
+        store = f"{place.scheme}://{place.authority}"
+        raise SetupError(
+            f"{store} has {format_size(free_bytes)} free, and {format_size(total_bytes)} is needed"
+        )
 
 
 def _removal(place: Place) -> list[str]:
@@ -60,7 +76,7 @@ def own_prefix(place: Place) -> Iterator[None]:
     assert re.search(r"/stoker-\d+-[0-9a-f]{8}[^/]*$", place.url), place.url
     if next(connect_remote(place).list(), None):
         raise SetupError(f"{place.url} holds files already, which are not this job's to delete: run it again")
-    with cleanup.owned(place.url, _removal(place), cleanup.Call.of(_empty, place)):
+    with cleanup.owned(place.url, _removal(place), cleanup.Call.of(empty, place)):
         yield
 
 

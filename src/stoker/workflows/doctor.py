@@ -90,7 +90,9 @@ def _packages() -> dict[str, str]:
 def _check_pytorch() -> str:
     found = _packages()
     if not {"torch", "torchvision"} <= found.keys():
-        raise _Lacking(f"--framework pytorch needs PyTorch and torchvision: {STEPS['pytorch'].how_to_install}")
+        raise _Lacking(
+            f"--framework pytorch needs PyTorch and torchvision: {STEPS['pytorch'].how_to_install}"
+        )
     return f"PyTorch {found['torch']}, torchvision {found['torchvision']}"
 
 
@@ -103,7 +105,9 @@ def _check_training(site: Site) -> str:
     found = _packages()
     tensorflow = found.get("tensorflow") or found.get("tensorflow-cpu")
     if not (tensorflow and "horovod" in found):
-        raise _Lacking("no TensorFlow and Horovod, which --mode train uses by default. spack.yaml builds them")
+        raise _Lacking(
+            "no TensorFlow and Horovod, which --mode train uses by default. spack.yaml builds them"
+        )
     if tuple(map(int, tensorflow.split(".")[:2])) > (2, 15):
         raise _Lacking(f"Horovod does not work with TensorFlow {tensorflow}: install 2.15")
     if "tensorflow" not in found and not site.gpus.pretend:

@@ -11,10 +11,17 @@ from stoker.record import Record
 from stoker.schema import choices
 from stoker.site import Site
 from stoker.storage import KINDS
+from stoker.workflows.contract.file import Contract
 from stoker.workflows.sweep.plan import SweepPlan
 from stoker.workload import Workload
 
-MODELS: dict[str, type[BaseModel]] = {"site": Site, "workload": Workload, "plan": SweepPlan, "record": Record}
+MODELS: dict[str, type[BaseModel]] = {
+    "site": Site,
+    "workload": Workload,
+    "plan": SweepPlan,
+    "contract": Contract,
+    "record": Record,
+}
 
 
 class _WithoutTitles(GenerateJsonSchema):

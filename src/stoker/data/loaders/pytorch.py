@@ -107,7 +107,8 @@ class PyTorchLoader(Loader):
                     return
                 number, extent = self.task(order, place)
                 name = meter.name = extent.name
-                file = open_files[name] = open_files.pop(name, None) or meter.open(name, mapped=mapped)
+                file = open_files.pop(name) if name in open_files else meter.open(name, mapped=mapped)
+                open_files[name] = file
                 for sample in self.read(meter, file, number, extent):
                     meter.samples += 1
                     yield sample

@@ -4,11 +4,15 @@ import http.client
 import json
 import os
 import urllib.request
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 from xml.etree import ElementTree
 
 from stoker.data.source import Place
 from stoker.errors import SetupError
+
+T = TypeVar("T")
 
 DEFAULT_PORT = 8020
 WEB_TIMEOUT_S = 5
@@ -44,7 +48,17 @@ class Hadoop:
         return [self.settings[key] for key in keys if key in self.settings] or [self.service]
 
     def datanodes(self) -> tuple[list[str], list[str]] | None:
-        """Returns the live DataNodes and the dead ones, which hdfs-native's client protocol does not tell."""
+        """Returns the live DataNodes and the dead ones."""
+        return self._from_web(
+            lambda info: (sorted(json.loads(info["LiveNodes"])), sorted(json.loads(info["DeadNodes"])))
+        )
+
+    def free_bytes(self) -> int | None:
+        """Returns the room on the DataNodes' disks, which all copies of a file share."""
+        return self._from_web(lambda info: int(info["Free"]))
+
+    def _from_web(self, pick: Callable[[Any], T]) -> T | None:
+        """Asks the NameNode's web page for what hdfs-native's client protocol does not tell."""
         keys = [f"dfs.namenode.http-address{suffix}" for suffix in self._suffixes or [""]]
         own_host = self.namenodes[0].rpartition(":")[0]
         stated = [f"http://{self.settings[key]}" for key in keys if key in self.settings]
@@ -53,8 +67,7 @@ class Hadoop:
             url = f"{web.replace('0.0.0.0', own_host)}/jmx?qry=Hadoop:service=NameNode,name=NameNodeInfo"
             try:
                 with direct.open(url, timeout=WEB_TIMEOUT_S) as reply:
-                    info = json.load(reply)["beans"][0]
-                return sorted(json.loads(info["LiveNodes"])), sorted(json.loads(info["DeadNodes"]))
+                    return pick(json.load(reply)["beans"][0])
             except (OSError, ValueError, LookupError, http.client.HTTPException):
                 continue
         return None

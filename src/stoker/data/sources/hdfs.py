@@ -83,6 +83,7 @@ class HdfsFile:
 class HdfsSource:
     reads_ahead = 4
     retries_hidden = False
+    most_file_bytes = None
 
     def __init__(self, place: Place) -> None:
         self._place, self._hadoop = place, Hadoop(place)
@@ -144,10 +145,18 @@ class HdfsSource:
     def open(self, name: str, random: bool = False) -> HdfsFile:
         return HdfsFile(self._client, f"{self._root}/{name}", self._retry)
 
+    @property
+    def _replication(self) -> int | None:
+        copies = self._place.options.get("replication") or self._hadoop.settings.get("dfs.replication", "")
+        return int(copies) if copies.isdigit() else None
+
+    def free_bytes(self) -> int | None:
+        free_bytes = self._hadoop.free_bytes()
+        return free_bytes and free_bytes // (self._replication or 1)
+
     def write(self, name: str, chunks: Iterable[memoryview], durable: bool = False) -> None:
         folder, base = os.path.split(f"{self._root}/{name}")
-        copies = self._place.options.get("replication") or self._hadoop.settings.get("dfs.replication", "")
-        options = WriteOptions(replication=int(copies) if copies.isdigit() else None, create_parent=False)
+        options = WriteOptions(replication=self._replication, create_parent=False)
         if folder not in self._folders:
             self._retry(lambda: self._client.mkdirs(folder, 0o700, create_parent=True))
             self._folders.add(folder)

@@ -18,7 +18,7 @@ from stoker.data.sources import credentials
 from stoker.data.sources.retry import Dropped, Missing, Refused, RemoteError, Retrier
 from stoker.errors import SetupError
 
-PART_BYTES = 16 << 20  # S3 takes 10,000 parts, so an object can have 160 GiB
+PART_BYTES = 16 << 20
 PARTS_AT_ONCE = 2
 COUNTED_UPLOADS = 3
 PAGE = 1000
@@ -48,6 +48,7 @@ class ObjectFile:
 
 class ObjectSource:
     reads_ahead = 4
+    most_file_bytes = 10_000 * PART_BYTES  # S3 takes no more parts
 
     def __init__(self, place: Place) -> None:
         self.retries_hidden = False
@@ -189,6 +190,9 @@ class ObjectSource:
                 return
             time.sleep(0.3)
         raise RemoteError("objects are still there after five rounds of deleting")
+
+    def free_bytes(self) -> None:
+        return None
 
     def facts(self) -> tuple[dict[str, str], dict[str, str]]:
         known = credentials.settings(self._place)

@@ -11,16 +11,19 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Literal
 
 from stoker.cluster import commands, host, signals
 from stoker.cluster.nodes import undoing
 from stoker.errors import SetupError, StokerError
 from stoker.log import say
+from stoker.probe_result import ProbeResult
 from stoker.record import FILE_NAME, UNFINISHED, Record, StorageFacts, load_record, save_record
 from stoker.site import expand, site_file
 from stoker.storage import load_checked_site
 from stoker.units import format_number
 from stoker.workflows import activation
+from stoker.workflows.contract import unfinished_contract
 from stoker.workflows.sweep.jobs import (
     STOKER,
     Sweep,
@@ -36,6 +39,11 @@ from stoker.workflows.sweep.plan import load_plan
 
 SLURM_TIMEOUT_S = 120
 LONGEST_POLL_S = 30
+KINDS: dict[str, Literal["run", "probe", "contract"]] = {
+    "run": "run",
+    "probe": "probe",
+    "validate": "contract",
+}
 
 
 def _environment(sweep: Sweep) -> dict[str, str]:
@@ -73,6 +81,13 @@ def _is_queued(sweep: Sweep) -> bool:
     return bool(own & _queue(sweep).keys())
 
 
+def _is_resumable(folder: Path, job: SweepJob) -> bool:
+    """Tells whether the job left a contract that has requirements still to test."""
+    with suppress(SetupError):
+        return unfinished_contract(folder / job.name) is not None
+    return False
+
+
 def _outcome(folder: Path, job: SweepJob) -> tuple[str, str]:
     """Returns how a job that has left the queue ended (ok, failed or cancelled), and why."""
     log = log_file(folder, job.name)
@@ -81,6 +96,10 @@ def _outcome(folder: Path, job: SweepJob) -> tuple[str, str]:
             record = load_record(folder / job.name)
         except SetupError as error:
             return "failed", str(error)
+        if record.status == "ok" and record.contract:
+            if _is_resumable(folder, job):
+                return "failed", f"a requirement of the contract ended with an error; see {log}"
+            return "ok", f"the contract's outcome is {record.contract.outcome}"
         return (
             record.status,
             f"it was killed; see {log}" if record.error == UNFINISHED else record.error or "",
@@ -209,7 +228,7 @@ def resume(folder: Path, dry_run: bool) -> None:
         _print_jobs(left)
     if dry_run or (not left and (folder / "report.html").exists()):
         return
-    for job in left:
+    for job in (each for each in left if not _is_resumable(folder, each)):
         # The old attempt is archived, so that its evidence stays and reports see only the new one.
         attempt, log = folder / job.name, log_file(folder, job.name)
         attempt.mkdir(exist_ok=True)
@@ -268,7 +287,10 @@ def _write_missing_records(sweep: Sweep, folder: Path) -> None:
         if not (folder / job.name / FILE_NAME).exists():
             state, why = _outcome(folder, job)
             record = Record(
-                kind="probe" if job.arguments[0] == "probe" else "run",
+                kind=KINDS[job.arguments[0]],
+                probe=ProbeResult.model_validate({"name": job.arguments[1], "tool": ""})
+                if job.arguments[0] == "probe"
+                else None,
                 status="failed" if state == "failed" else "cancelled",
                 error=why,
                 started=now,

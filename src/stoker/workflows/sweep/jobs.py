@@ -14,10 +14,12 @@ from stoker.cluster import slurm
 from stoker.data.source import FILE_READ_BYTES, place_of
 from stoker.errors import SetupError
 from stoker.job.settings import settings_for
+from stoker.probes.options import CheckpointOptions
 from stoker.record import write_atomically
 from stoker.schema import Frozen
 from stoker.site import Site
 from stoker.storage import storage_named
+from stoker.workflows.contract.file import load_contract
 from stoker.workflows.sweep.plan import SweepPlan, SweepPoint, points_of
 from stoker.workload import load_workload
 
@@ -78,9 +80,16 @@ def _check_point(point: SweepPoint, site: Site) -> None:
     """Refuses mistakes in the plan. It asks no storage, since one that is down must fail only its own points."""
     if point.storage:
         storage_named(site, point.storage)
+    if point.contract:
+        load_contract(point.contract)
+        return
     if point.probe not in (None, "decode"):
         if not point.storage:
             raise SetupError("a probe needs a 'storage'")
+        if isinstance(options := point.probe_options, CheckpointOptions) and bool(options.model) == bool(
+            options.size
+        ):
+            raise SetupError("a checkpoint needs a 'model' or a 'size', and not both")
         return
     workload = load_workload(point.workload)
     if not point.probe:
@@ -104,7 +113,9 @@ def _memory(plan: SweepPlan, site: Site) -> list[str]:
 
 def _resources(point: SweepPoint, site: Site, minutes: int, memory: Sequence[str]) -> list[str]:
     tasks = -(-point.ranks // point.nodes) if point.ranks else point.ranks_per_node or site.gpus.per_node
-    needs_gpus = point.probe in ("gds", "decode") if point.probe else point.mode == "train"
+    needs_gpus = (
+        point.probe in ("gds", "decode") if point.probe else point.mode == "train" and not point.contract
+    )
     site_decides = site.slurm.gres or os.environ.get("SBATCH_GRES")
     return [
         f"--nodes={point.nodes}",

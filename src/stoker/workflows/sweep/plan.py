@@ -5,20 +5,21 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from stoker import SHIPPED
 from stoker.errors import SetupError
-from stoker.job.options import Options, PipelineOptions
-from stoker.probes.options import Target
+from stoker.job.options import Options, PipelineOptions, flags_of
+from stoker.probe_result import ProbeName
+from stoker.probes.options import PROBE_OPTIONS, Target
 from stoker.schema import Command, Config, Count, Seconds, choices, read_yaml, validate
 
 MAX_JOBS = 1000  # before exclusions
 DEFAULT = "default"  # this value leaves a key unset
 ALL = "all"  # this storage stands for every storage of the site
-_WITH_UNITS = {"read_cap", "ingest", "memory_cap", "checkpoint_size", "read_size"}
+_WITH_UNITS = {"read_cap", "ingest", "memory_cap", "checkpoint_size", "read_size", "size"}
 
 
 class SweepPoint(Options):
@@ -27,16 +28,46 @@ class SweepPoint(Options):
     nodes: Annotated[Count, Field(le=10_000)] = 1
     ranks_per_node: Annotated[Count, Field(le=1024)] | None = None  # by default the site's GPUs a node
     time_limit: Annotated[Seconds, Field(ge=60, le=365 * 86400)] = 3600
-    probe: Literal["files", "write", "decode", "gds"] | None = None  # in place of a run
+    probe: ProbeName | None = None  # in place of a run
+    probe_keys: dict[
+        str, str | bool | int | float
+    ] = {}  # the probes' own flags, which a plan gives among the others
+    contract: str | None = None  # in place of a run
+
+    @property
+    def probe_options(self) -> Target:
+        """Returns the options that its probe does not share with a run."""
+        model = PROBE_OPTIONS[self.probe or "files"]
+        return validate(
+            model,
+            {key: value for key, value in self.probe_keys.items() if key in model.model_fields},
+            f"probe {self.probe}",
+        )
 
     def arguments(self) -> list[str]:
-        """Returns the arguments of `stoker`. A probe takes only the keys that say where and what to read."""
-        shared = PipelineOptions if self.probe == "decode" else Target if self.probe else Options
-        options = Options(**self.model_dump(include=set(shared.model_fields)))
-        return [*(["probe", self.probe] if self.probe else ["run"]), *options.flags()]
+        """Returns the arguments of `stoker`.
+
+        Of a run's keys, a probe or a contract takes only those that say where to work, and what to read.
+        """
+        shared = (
+            PipelineOptions if self.probe == "decode" else Target if self.probe or self.contract else Options
+        )
+        keys = {*shared.model_fields, *(["ranks"] if self.probe == "checkpoint" else [])}
+        flags = Options(**self.model_dump(include=keys)).flags()
+        if self.probe:
+            return ["probe", self.probe, *flags, *flags_of(self.probe_options)]
+        return ["validate", f"--contract={self.contract}", *flags] if self.contract else ["run", *flags]
 
 
-KEYS = [name for name in SweepPoint.model_fields if name != "site"]
+PROBE_KEYS = list(
+    {
+        name: None
+        for model in PROBE_OPTIONS.values()
+        for name in model.model_fields
+        if name not in {"folder", *Options.model_fields}
+    }
+)
+KEYS = [*(name for name in SweepPoint.model_fields if name not in ("site", "probe_keys")), *PROBE_KEYS]
 
 
 def _require_known_key(key: str) -> str:
@@ -86,9 +117,13 @@ def load_plan(name: str) -> SweepPlan:
 
 
 def _point(values: Mapping[str, Value], where: str) -> SweepPoint:
-    point = validate(
-        SweepPoint, {key: each for key, each in values.items() if each not in (None, DEFAULT)}, where
-    )
+    given = {key: each for key, each in values.items() if each not in (None, DEFAULT)}
+    probe_keys = {key: given.pop(key) for key in PROBE_KEYS if key in given}
+    point = validate(SweepPoint, {**given, "probe_keys": probe_keys}, where)
+    if point.probe and point.contract:
+        raise SetupError(
+            f"{where}: a point has both a 'probe' and a 'contract': list one of them under 'include'"
+        )
     if point.ranks and point.ranks_per_node:
         raise SetupError(f"{where}: give 'ranks' or 'ranks_per_node', not both")
     if point.ranks and point.ranks < point.nodes:
@@ -99,7 +134,11 @@ def _point(values: Mapping[str, Value], where: str) -> SweepPoint:
 def _matches(values: Mapping[str, Value], rule: Mapping[str, Sequence[Value]], where: str) -> bool:
     def meaning(key: str, value: Value) -> object:
         """Parses the value, so that 1GB matches 1000MB."""
-        return getattr(_point({key: value}, where), key)
+        if key not in PROBE_KEYS:
+            return getattr(_point({key: value}, where), key)
+        probe = next(name for name, model in PROBE_OPTIONS.items() if key in model.model_fields)
+        point = _point({"probe": values.get("probe") or probe, key: value}, where)
+        return getattr(point.probe_options, key, None)
 
     return all(meaning(key, values.get(key)) in [meaning(key, each) for each in rule[key]] for key in rule)
 
@@ -142,7 +181,14 @@ def points_of(plan: SweepPlan, storages: Sequence[str], where: str) -> list[tupl
     for cell, keys in [*chosen, *((extra, list(extra)) for extra in plan.include)]:
         point = _point(plan.settings | cell, where)
         label = " ".join(f"{key}={DEFAULT if cell[key] is None else cell[key]}" for key in keys)
-        found.setdefault((point.nodes, point.ranks_per_node, *point.arguments()), (label, point))
+        try:
+            found.setdefault((point.nodes, point.ranks_per_node, *point.arguments()), (label, point))
+        except SetupError as error:
+            raise SetupError(f"{where}: at {label}: {error}") from None
     if not found:
         raise SetupError(f"{where}: no point to run: give a 'matrix' that 'exclude' does not empty")
+    points = [point for _, point in found.values()]
+    taken = {key for point in points if point.probe for key in PROBE_OPTIONS[point.probe].model_fields}
+    if idle := sorted({key for point in points for key in point.probe_keys} - taken):
+        raise SetupError(f"{where}: '{idle[0]}' is a key of a probe, and no point runs one that takes it")
     return list(found.values())

@@ -1,7 +1,9 @@
 """`stoker validate`: the most emulated GPUs that a storage feeds."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from stoker.errors import SetupError
 from stoker.job import sequence
@@ -9,14 +11,16 @@ from stoker.job.journal import open_journal, run_folder
 from stoker.job.prepared_run import PreparedRun
 from stoker.job.request import RunRequest, check_request
 from stoker.log import say
-from stoker.record import Validation, Verdict
+from stoker.record import Settings, Validation, Verdict
 from stoker.units import format_rate, format_seconds, format_size
 from stoker.workflows.reporting import reported
+from stoker.workflows.validate.mix import Saving, folder_for, run_mix
 from stoker.workflows.validate.outcome import Judge
 from stoker.workflows.validate.samples import GLIMPSED_RATIO, require_fitting_samples
 from stoker.workflows.validate.search import MAX_SIZES, Search
 from stoker.workflows.validate.trials import Trials
 from stoker.workflows.validate_options import ValidateOptions
+from stoker.workload import Workload
 from stoker_analysis.capacity.model import Demand, predict, stated_ceilings
 from stoker_analysis.words import count, percent_against
 
@@ -24,25 +28,43 @@ OVERHEAD_S = 15  # of a trial: starting the ranks and emptying the caches
 SPARE = 1.25  # data beyond what fed GPUs would read, since shards are uneven
 
 
-def _plan(request: RunRequest, options: ValidateOptions) -> Search:
-    """Says how much time and data the search needs, and returns its start."""
-    settings, storage = request.settings, request.storage
+class Estimate(NamedTuple):
+    bytes_per_s: float
+    seconds: float
+    trials: int
+    trial_bytes: float
+
+
+def _demand(workload: Workload, settings: Settings) -> Demand:
     if not settings.step_s:
         raise SetupError("validation needs a step time above 0: with none, no number of GPUs is ever fed")
-    if options.gpus and options.gpus > (options.max_gpus or options.gpus):
-        raise SetupError("--max-gpus is below --gpus")
-    demand = Demand(
+    return Demand(
         gpu_samples_per_s=settings.batch_size / settings.step_s,
-        sample_bytes=request.workload.sample_bytes,
+        sample_bytes=workload.sample_bytes,
         read_bytes=settings.read_bytes,
         busy_threshold=settings.busy_threshold,
     )
-    stated = stated_ceilings(demand, storage.bandwidth, storage.iops)
+
+
+def estimate(workload: Workload, settings: Settings, options: ValidateOptions, gpus: int) -> Estimate:
+    """Returns what a search needs that starts with so many GPUs."""
+    if options.gpus and options.gpus > (options.max_gpus or options.gpus):
+        raise SetupError("--max-gpus is below --gpus")
+    demand = _demand(workload, settings)
+    trials, rate = MAX_SIZES + options.repeats - 1, gpus * demand.gpu_samples_per_s * demand.sample_bytes
+    seconds = trials * (options.duration + OVERHEAD_S) + (
+        options.experiment_time if options.experiments else 0
+    )
+    return Estimate(rate, seconds, trials, SPARE * rate * options.duration)
+
+
+def _plan(request: RunRequest, options: ValidateOptions) -> Search:
+    """Says how much time and data the search needs, and returns its start."""
+    demand = _demand(request.workload, request.settings)
+    stated = stated_ceilings(demand, request.storage.bandwidth, request.storage.iops)
     usual = request.site.gpus.per_node * len(request.allocation.hosts)
     first = options.gpus or (max(1, predict(demand, stated, 1).max_gpus) if stated else usual)
-    trials, rate = MAX_SIZES + options.repeats - 1, first * demand.gpu_samples_per_s * demand.sample_bytes
-    total_s = trials * (options.duration + OVERHEAD_S) + request.experiments_s
-    trial_bytes = SPARE * rate * options.duration
+    rate, total_s, trials, trial_bytes = estimate(request.workload, request.settings, options, first)
     say(
         f"feeding {count(first, 'GPU')} takes {format_rate(rate)}. Time: about {format_seconds(total_s)} after "
         f"any staging, for {trials} trials of {format_seconds(options.duration)}. Space: a dataset of "
@@ -60,8 +82,10 @@ def _bounded(search: Search, trials: Trials, options: ValidateOptions) -> tuple[
     return replace(search, most=bounds[out_of]), out_of
 
 
-def _search(prepared_run: PreparedRun, search: Search, options: ValidateOptions) -> Validation:
-    journal, trials = prepared_run.journal, Trials(prepared_run)
+def _search(
+    prepared_run: PreparedRun, trials: Trials, search: Search, options: ValidateOptions
+) -> Validation:
+    journal = prepared_run.journal
     search, out_of = _bounded(search, trials, options)
     verdict, problem = Verdict(limit="unknown"), None
 
@@ -99,8 +123,8 @@ def _search(prepared_run: PreparedRun, search: Search, options: ValidateOptions)
     return judge().conclude(verdict)
 
 
-def validate(options: ValidateOptions, out: Path | None, dry_run: bool) -> bool:
-    """Returns whether the storage passed."""
+def validate(options: ValidateOptions, out: Path | None, dry_run: bool, saving: Saving | None = None) -> bool:
+    """Returns whether the storage passed. With `saving`, a pass is followed by a trial beside checkpoints."""
     request = check_request(options.of_a_trial())
     if request.storage.layout == "shard":  # trials hand out the files afresh, so each node needs them all
         request = replace(request, storage=request.storage.with_changes(staging="copy"))
@@ -120,5 +144,11 @@ def validate(options: ValidateOptions, out: Path | None, dry_run: bool) -> bool:
         if dry_run:
             replace(prepared_run, allocation=prepared_run.allocation.with_ranks(search.first)).measure()
             return True
-        journal.update(validation=(validation := _search(prepared_run, search, options)))
+        with folder_for(prepared_run, saving) if saving else nullcontext() as saves_to:
+            trials = Trials(prepared_run)
+            journal.update(validation=(validation := _search(prepared_run, trials, search, options)))
+            if saving and saves_to and validation.passed:
+                with journal.stage("the trial beside checkpoints"):
+                    gpus, waived = validation.max_gpus, options.allow_unknown_cache
+                    journal.update(mix=run_mix(prepared_run, trials, gpus, saving, saves_to, waived))
     return validation.passed

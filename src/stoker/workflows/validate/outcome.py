@@ -18,6 +18,29 @@ _TO_SETTLE: dict[Limit, str] = {
 }
 
 
+def flaw_of(trial: Trial, settings: Settings, allow_unknown_cache: bool) -> str | None:
+    """Returns why a trial proves nothing either way, if it does not.
+
+    One that starved is sound even if it had few steps, or if a cache may have helped it.
+    """
+    if trial.cache == "warm":
+        return f"the cache was warm ({trial.cache_evidence}). Use data on the storage itself, and more of it"
+    needed_s = (MIN_STEPS - 1 + trial.warm_up_steps) * (settings.step_s or 0) / settings.busy_threshold
+    ran_out = trial.seconds < (settings.duration_s or 0)
+    if trial.steps < MIN_STEPS and (trial.seconds < needed_s or ran_out):
+        remedy = (
+            "Use more data, in more files, or a smaller --batch-size"
+            if ran_out
+            else f"Give a --duration of {format_seconds(2 * needed_s)} or more"
+        )
+        return (
+            f"a trial of {count(trial.gpus, 'GPU')} was too short, at {count(trial.steps, 'step')}. {remedy}"
+        )
+    if trial.cache == "unknown" and trial.fed and not allow_unknown_cache:
+        return f"the cache state is unknown: {trial.cache_evidence}. --allow-unknown-cache waives the proof"
+    return None
+
+
 @dataclass(frozen=True)
 class Judge:
     record: Record
@@ -33,29 +56,7 @@ class Judge:
         return self.record.settings
 
     def flaw(self, trial: Trial) -> str | None:
-        """Returns why a trial proves nothing either way, if it does not.
-
-        One that starved is sound even if it had few steps, or if a cache may have helped it.
-        """
-        settings = self._settings
-        if trial.cache == "warm":
-            return (
-                f"the cache was warm ({trial.cache_evidence}). Use data on the storage itself, and more of it"
-            )
-        needed_s = (MIN_STEPS - 1 + trial.warm_up_steps) * (settings.step_s or 0) / settings.busy_threshold
-        ran_out = trial.seconds < (settings.duration_s or 0)
-        if trial.steps < MIN_STEPS and (trial.seconds < needed_s or ran_out):
-            remedy = (
-                "Use more data, in more files, or a smaller --batch-size"
-                if ran_out
-                else f"Give a --duration of {format_seconds(2 * needed_s)} or more"
-            )
-            return f"a trial of {count(trial.gpus, 'GPU')} was too short, at {count(trial.steps, 'step')}. {remedy}"
-        if trial.cache == "unknown" and trial.fed and not self.allow_unknown_cache:
-            return (
-                f"the cache state is unknown: {trial.cache_evidence}. --allow-unknown-cache waives the proof"
-            )
-        return None
+        return flaw_of(trial, self._settings, self.allow_unknown_cache)
 
     @property
     def starved(self) -> Trial | None:

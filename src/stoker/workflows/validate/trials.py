@@ -1,9 +1,11 @@
 """Timed trials on a storage that stays up."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from stoker.cluster import signals
+from stoker.cluster.allocation import RANKS_A_CORE, RANKS_A_NODE
 from stoker.data.dealing import Deal, TooLittleData
 from stoker.data.loaders import usual_warm_up_steps
 from stoker.job.follow_up import run_experiments
@@ -15,8 +17,6 @@ from stoker_analysis.diagnosis import diagnose
 
 ENOUGH_SAMPLES = 200  # for their mean size to be the dataset's
 RANK_BYTES = 150_000_000
-RANKS_A_CORE = 16
-RANKS_A_NODE = 256  # Slurm's default MaxTasksPerNode is 512
 
 
 class Trials:
@@ -69,11 +69,13 @@ class Trials:
         ratio = MEASURED_RATIO if certain else GLIMPSED_RATIO
         require_fitting_samples(self.sample_bytes, ratio, trial.workload, settings)
 
-    def run(self, gpus: int, may_shrink: bool) -> Trial | None:
+    def run(
+        self, gpus: int, may_shrink: bool, change: Callable[[PreparedRun], PreparedRun] = lambda usual: usual
+    ) -> Trial | None:
         """Runs a trial. With `may_shrink`, it returns None if the data is too little, and lowers `data_can_feed`."""
         settings = self._run.settings
         try:
-            trial = self._trial_of(gpus)
+            trial = change(self._trial_of(gpus))
         except TooLittleData as error:
             self._most_with_data = error.most_ranks
             return None

@@ -1,0 +1,65 @@
+"""Reports on `stoker probe checkpoint`."""
+
+from collections.abc import Iterator
+
+from stoker.probe_result import CheckpointResult
+from stoker.record import Record
+from stoker.units import format_rate, format_seconds, format_size
+from stoker_analysis.checkpoints import client_limit, describe_shape, not_durable
+from stoker_analysis.report.blocks import Bullets, Facts, Section, Table
+from stoker_analysis.words import count, sentence
+
+_RESTORES = {
+    "cold": "from a cold cache",
+    "warm": "from a warm cache, which says nothing about the storage",
+    "unknown": "perhaps from a cache",
+}
+
+
+def _remarks(record: Record, result: CheckpointResult) -> Iterator[str]:
+    shape, repeats = result.shape, result.repeats
+    if reason := not_durable(record):
+        yield sentence(reason)
+    for name, timings in (
+        ("save", [each.save for each in repeats]),
+        ("restore", [each.restore for each in repeats]),
+    ):
+        typical = sorted(timings, key=lambda each: each.seconds)[len(timings) // 2]
+        if limit := client_limit(record, typical, shape.bytes, shape.ranks):
+            yield sentence(f"The storage may {name} faster: {limit}")
+    evidence = next(each.cache_evidence for each in repeats if each.cache == result.cache)
+    yield f"The cache state of the restores is {result.cache}: {evidence}."
+
+
+def checkpoint_report(record: Record, result: CheckpointResult, place: str) -> tuple[str, Section]:
+    shape, repeats = result.shape, result.repeats
+
+    def took(seconds: float | None) -> str:
+        return f"{format_seconds(seconds or 0)} ({format_rate(shape.bytes / (seconds or 1))})"
+
+    table = Table.of_columns(
+        {
+            "Repeat": [str(number) for number in range(1, len(repeats) + 1)],
+            "Save": [format_seconds(each.save.seconds) for each in repeats],
+            "Save rate": [format_rate(shape.bytes / each.save.seconds) for each in repeats],
+            "Fastest rank": [format_seconds(each.save.fastest_rank_s) for each in repeats],
+            "Last to save": [each.save.slowest_node if record.nodes[1:] else "-" for each in repeats],
+            "Restore": [format_seconds(each.restore.seconds) for each in repeats],
+            "Restore rate": [format_rate(shape.bytes / each.restore.seconds) for each in repeats],
+            "Cache": [each.cache for each in repeats],
+        }
+    )
+    facts = {
+        "checkpoint": describe_shape(shape),
+        "files": f"{result.files:,}, each written with fsync and then renamed",
+        "timed": "until the slowest rank had finished",
+        "restored": "on other nodes" if result.restored_elsewhere else "on the nodes that saved it",
+        "verified": "every byte",
+    }
+    remarks = Bullets(list(_remarks(record, result)))
+    medians = f" The times are medians of {count(len(repeats), 'repeat')}." if repeats[1:] else ""
+    answer = (
+        f"On {place}: a checkpoint of {format_size(shape.bytes)} is saved in {took(result.save_s)}, and restored in "
+        f"{took(result.restore_s)}, {_RESTORES[result.cache]}.{medians}"
+    )
+    return answer, Section(f"Checkpoints, on {place}", [table, remarks, Facts(facts)], [table, remarks])

@@ -1,0 +1,187 @@
+"""Saves a checkpoint and restores it cold: the driver's side."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+
+from stoker.cluster import host
+from stoker.cluster.allocation import Allocation
+from stoker.cluster.launch import Launch
+from stoker.cluster.nodes import Nodes
+from stoker.cluster.supervisor import Supervisor
+from stoker.data import cache
+from stoker.data.checkpoint_layout import files_of, last_file
+from stoker.data.source import Corrupt, Place
+from stoker.errors import SetupError
+from stoker.job import setup
+from stoker.job.journal import Journal
+from stoker.language_model import MODELS
+from stoker.probe_result import CheckpointRepeat, CheckpointShape
+from stoker.probes import caches
+from stoker.probes.options import CheckpointChoice
+from stoker.ranks import counters
+from stoker.ranks.checkpoint_plan import CheckpointPlan, CheckpointReply
+from stoker.site import Site
+from stoker.storage import urls
+from stoker.storage.base import Storage
+from stoker.storage.in_place import InPlace
+from stoker.units import format_size
+
+_launches = itertools.count()
+
+
+def shape_for(choice: CheckpointChoice, allocation: Allocation) -> CheckpointShape:
+    if bool(choice.model) == bool(choice.size):
+        raise SetupError("give the checkpoint's --model or its --size, and not both")
+    model = MODELS.get(choice.model or "")
+    return CheckpointShape(
+        model=choice.model,
+        layout=choice.layout,
+        bytes=model.checkpoint_bytes if model else choice.size,
+        ranks=choice.ranks or (model.processes if model else allocation.ranks),
+    )
+
+
+def file_sizes(shape: CheckpointShape) -> list[list[int]]:
+    """Returns the sizes of each rank's files."""
+    return [[file.size for file in files_of(shape, rank)] for rank in range(shape.ranks)]
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path)
+
+
+def _remove(place: Place) -> None:
+    if place.scheme:
+        urls.empty(place)
+    else:
+        host.remove_own(place.url)
+
+
+def _server_disk_bytes(server_folder: str | None) -> int | None:
+    disk = counters.disk_of(server_folder)
+    return int(counters.disk_reads(disk)[1]) if disk else None
+
+
+@dataclass(frozen=True)
+class CheckpointFolder:
+    """A folder of Stoker's own, and the ranks that can save to it."""
+
+    site: Site
+    journal: Journal
+    nodes: Nodes
+    storage: Storage
+    place: Place
+    shared: bool  # whether all nodes see the same files in it
+    shape: CheckpointShape
+
+    @property
+    def _allocation(self) -> Allocation:
+        return self.nodes.allocation.with_ranks(self.shape.ranks)
+
+    @property
+    def restores_elsewhere(self) -> bool:
+        return self.shared and len(self._allocation.hosts) > 1
+
+    def require_room(self, copies: int) -> None:
+        place, sizes = self.place, file_sizes(self.shape)
+        tasks = [self.shape.ranks] if self.shared else self._allocation.tasks
+        needed = copies * (
+            sum(map(sum, sizes[: tasks[0]])) + last_file(self.shape).size
+        )  # the first has most
+        if place.scheme:
+            self.nodes.first.call(urls.require_room, place, needed, max(map(max, sizes)))
+        elif self.storage.method(self.nodes).check_space:
+            try:
+                (self.nodes.first if self.shared else self.nodes).call(host.require_space, place.url, needed)
+            except SetupError as error:
+                raise SetupError(str(error).replace(place.url, os.path.dirname(place.url))) from None
+        if self.shape.ranks > (most := self._allocation.most_waiting_ranks) and not self.nodes.dry_run:
+            raise SetupError(
+                f"the checkpoint has {self.shape.ranks:,} ranks, and these nodes can run {most:,}: add nodes, or give "
+                f"fewer --ranks, which then save the same {format_size(self.shape.bytes)}"
+            )
+
+    def plan(self, folder: str) -> CheckpointPlan:
+        result_file = self.journal.work / f"checkpoint-{next(_launches)}.json"
+        return CheckpointPlan(
+            shape=self.shape, place=self.place, shared=self.shared, folder=folder, result_file=result_file
+        )
+
+    def run(self, plan: CheckpointPlan, allocation: Allocation | None = None) -> CheckpointReply:
+        """Runs the ranks. It calls no node, so any thread may."""
+        plan_file = plan.result_file.with_suffix(".plan")
+        folders = [str(self.journal.folder), *([] if self.place.scheme else [self.place.url])]
+        launch = Launch(
+            self.site, allocation or self._allocation, "checkpoint", str(plan_file), folders=folders
+        )
+        self.nodes.first.show(launch.command())
+        if self.nodes.dry_run:
+            return CheckpointReply()
+        plan_file.write_text(plan.model_dump_json())
+        ranks = Supervisor(launch, self.journal.folder / "ranks.log", self.nodes.timeout_s)
+        ranks.run()
+        return CheckpointReply.model_validate_json(ranks.result or plan.result_file.read_text())
+
+    def _restore(self, folder: str) -> CheckpointReply:
+        """Restores each node's files on the next node, where that can see them."""
+        allocation, plan = self._allocation, self.plan(folder).with_changes(restore_shift=0)
+        if self.restores_elsewhere:
+            *others, last = allocation.tasks
+            allocation, plan = (
+                replace(allocation, tasks=[last, *others]),
+                plan.with_changes(restore_shift=last),
+            )
+        return self.run(plan, allocation)
+
+    def save_and_restore(self, number: int) -> CheckpointRepeat:
+        """Raises Corrupt if the restore does not find what was saved."""
+        nodes, storage, place, folder = self.nodes, self.storage, self.place, f"step{number}"
+        known, folders = setup.caches_of(storage, nodes, self.site), [place.url] * len(nodes.chosen)
+        if number > 1:  # a bucket's folder went with its last file
+            storage.furnish(nodes, place)
+        caches.flush(nodes, folders, known)
+        saved = self.run(self.plan(folder))
+        late_s = max(
+            0,
+            storage.await_upload(nodes, place, self.shape.bytes + last_file(self.shape).size)
+            - saved.ended_at,
+        )
+        setup.describe(self.journal, nodes, storage, place)
+        caches.flush(nodes, folders, known)
+        storage.method(nodes).before_verifying()
+        caches.empty(nodes, [], known)
+        before = nodes.call(_server_disk_bytes, known.server_folder)
+        restored = self._restore(folder)
+        if restored.damage:
+            raise Corrupt(restored.damage)
+        after = nodes.call(_server_disk_bytes, known.server_folder)
+        (nodes.first if self.shared else nodes).call(_remove, place / folder)
+        mount = self.journal.record.storage.mount
+        evidence = cache.Evidence(
+            file_system=mount.type if mount else None,
+            read_bytes=self.shape.bytes,
+            device_bytes=restored.device_bytes,
+            server_disk_bytes=None
+            if None in after.values()
+            else sum(filter(None, after.values())) - sum(filter(None, before.values())),
+            just_written=True,
+            dataset_bytes=self.shape.bytes,
+            client_memory=sum(node.memory_bytes for node in self.journal.record.nodes),
+        )
+        state, why = cache.judge(evidence, known.with_changes(preloaded=False))
+        [save], [restore] = saved.timings, restored.timings
+        save = save.with_changes(seconds=save.seconds + late_s)
+        return CheckpointRepeat(save=save, restore=restore, cache=state, cache_evidence=why)
+
+
+@contextmanager
+def own_folder(nodes: Nodes, storage: Storage, root: Place) -> Iterator[tuple[Place, bool]]:
+    """Yields a new folder on every node, and whether they share it. One that the user named may be either."""
+    with storage.scratch(nodes, root, f"{nodes.tag}-checkpoint") as place:
+        seen = nodes.call(_is_folder, place.url) if isinstance(storage, InPlace) and not place.scheme else {}
+        without = [number for number, found in enumerate(seen.values()) if not found]
+        with replace(nodes, chosen=without).hold(host.own_folder, place.url) if without else nullcontext():
+            yield place, storage.layout == "spread" and not without

@@ -1,0 +1,206 @@
+"""`stoker validate --contract`: tests each requirement in turn, and keeps their outcomes in one record."""
+
+import fcntl
+import hashlib
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from stoker.cluster import allocation, signals
+from stoker.contract_result import PARTS_FOLDER, ContractResult, RequirementResult
+from stoker.data.source import place_of
+from stoker.errors import Cancelled, SetupError, StokerError
+from stoker.job.journal import Journal, moved_records, open_journal, run_folder
+from stoker.job.options import flags_of
+from stoker.log import say
+from stoker.probes.options import Target
+from stoker.record import FILE_NAME, Record, load_record
+from stoker.site import expand
+from stoker.storage import load_checked_site
+from stoker.storage.in_place import InPlace
+from stoker.workflows.contract.base import Needs, Requirement, Subject
+from stoker.workflows.contract.estimate import datasets_of, describe_needs, how_to_make
+from stoker.workflows.contract.file import Contract, load_contract
+from stoker.workflows.probe import storage_of
+from stoker.workflows.reporting import reported
+from stoker.workflows.validate_options import ValidateOptions
+from stoker_analysis.conditions import setup_facts
+
+FLAGS = {"site", "storage", "allow_unknown_cache"}  # of `stoker validate`, that go with a contract
+
+
+class CheckedContract(NamedTuple):
+    contract: Contract
+    subject: Subject
+    result: ContractResult  # with nothing tested yet
+    needs: list[Needs]
+
+
+def _subject(contract: Contract, options: ValidateOptions) -> Subject:
+    site, storage = load_checked_site(options.site), options.storage or contract.storage
+    if bool(contract.folder) == bool(contract.storage) and not options.storage:
+        raise SetupError(
+            "say which storage to test: give --storage NAME, or a 'storage' or a 'folder' in the contract"
+        )
+    folder = None if storage else place_of(expand(contract.folder or "")).url
+    target = Target(site=options.site, storage=storage, folder=folder)
+    os.environ.update(site.environment)  # its PATH may hold the probes' tools
+    waived = options.allow_unknown_cache or contract.allow_unknown_cache
+    return Subject(site, storage_of(site, target), target.model_dump(), contract.gpu, waived)
+
+
+def check_contract(name: str, options: ValidateOptions) -> CheckedContract:
+    """Checks every requirement as far as it can be before anything runs."""
+    if others := flags_of(ValidateOptions(**options.model_dump(exclude=FLAGS))):
+        raise SetupError(
+            f"{others[0].partition('=')[0]} does not go with --contract: put it in the contract's requirement"
+        )
+    contract, text = load_contract(name)
+    subject, untested, needs = _subject(contract, options), [], []
+    for number, entry in enumerate(contract.requirements, 1):
+        try:
+            terms = entry.requirement.terms(subject)
+            needs.append(entry.requirement.needs(subject))
+        except SetupError as error:
+            raise SetupError(f"{name}: requirement {number}: {error}") from None
+        untested.append(
+            RequirementResult.model_validate(
+                {**terms._asdict(), "name": entry.name or terms.name, "kind": entry.kind}
+            )
+        )
+    granted, storage = allocation.current(), subject.storage
+    start = (
+        ["sbatch", f"--nodes={len(granted.hosts)}", "jobs/validate_storage.sbatch"]
+        if granted.job_id
+        else ["stoker", "validate"]
+    )
+    fixed = [
+        contract.model_dump_json(),
+        storage.model_dump_json(),
+        subject.site.name,
+        subject.allow_unknown_cache,
+    ]
+    result = ContractResult(
+        name=contract.name,
+        storage=storage.place.url if isinstance(storage, InPlace) else subject.target["storage"],
+        text=text,
+        digest=hashlib.sha256(os.fsencode(repr(fixed))).hexdigest(),
+        command=[*start, f"--contract={name}", *flags_of(options)],
+        cache_waived=subject.allow_unknown_cache,
+        requirements=untested,
+    )
+    return CheckedContract(contract, subject, result, needs)
+
+
+def unfinished_contract(out: Path | None) -> ContractResult | None:
+    """Returns the contract that was begun in this folder, if it has requirements left to test."""
+    earlier = load_record(out).contract if out and (out / FILE_NAME).is_file() else None
+    return earlier if earlier and not all(each.finished for each in earlier.requirements) else None
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Refuses a folder in which another job is testing, where the file system has locks."""
+    try:
+        (folder / PARTS_FOLDER).mkdir(parents=True, exist_ok=True)
+        lock = (folder / PARTS_FOLDER / ".lock").open("a")
+    except OSError as error:
+        raise SetupError(f"cannot write results to {folder}: {error.strerror}") from None
+    with lock:
+        with suppress(OSError):
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise SetupError(f"another job is still testing the contract in {folder}") from None
+        yield
+
+
+def _attempt(requirement: Requirement, subject: Subject, folder: Path) -> tuple[Record | None, str | None]:
+    """Tests a requirement. It returns the record, and the error that ended the test, if one did."""
+    problem = None
+    try:
+        with redirect_stdout(sys.stderr):  # the requirement's own report is not the contract's answer
+            requirement.test(subject, folder)
+    except Cancelled:
+        raise
+    except (StokerError, OSError) as error:
+        problem = str(error)
+    folder = moved_records.get(folder, folder)
+    return load_record(folder) if (folder / FILE_NAME).exists() else None, problem
+
+
+def _test(journal: Journal, subject: Subject, requirement: Requirement, index: int) -> None:
+    assert journal.record.contract
+    contract, results = journal.record.contract, list(journal.record.contract.requirements)
+
+    def keep(**changes: object) -> None:
+        results[index] = results[index].with_changes(**changes)
+        journal.update(contract=contract.with_changes(requirements=results))
+
+    def keep_untested(reason: str) -> None:
+        keep(criteria=[each.with_changes(reason=reason) for each in results[index].criteria])
+
+    attempt = results[index].attempts + 1
+    part = f"{PARTS_FOLDER}/{index + 1}-{results[index].kind}" + (f"-attempt{attempt}" if attempt > 1 else "")
+    say(f"requirement {index + 1} of {len(results)}: {results[index].name}")
+    keep(attempts=attempt, folder=part)
+    keep_untested("its test was cut off")
+    record, problem = _attempt(requirement, subject, journal.folder / part)
+    if record:
+        keep(started=record.started, setup=setup_facts(record), proofs=requirement.proofs(record))
+        journal.update(nodes=record.nodes, storage=record.storage, left=[*journal.record.left, *record.left])
+    # An error says nothing of the storage's speed. But damage to the data is an answer.
+    damaged = record and record.probe and record.probe.checkpoint and record.probe.checkpoint.damage
+    if record and (damaged or not problem):
+        keep(criteria=requirement.judge(subject, record), finished=True)
+    else:
+        keep_untested(f"its test ended with an error: {problem}")
+    say(f"requirement {index + 1}: {results[index].outcome}")
+
+
+def _export(folder: Path) -> None:
+    from stoker_analysis.report.acceptance_exports import write_exports
+
+    if ((found := moved_records.get(folder, folder)) / FILE_NAME).exists():
+        write_exports(found)
+
+
+def validate_contract(name: str, options: ValidateOptions, out: Path | None, dry_run: bool) -> bool:
+    """Returns whether the storage passed."""
+    contract, subject, result, needs = check_contract(name, options)
+    if earlier := unfinished_contract(out):
+        if earlier.digest != result.digest:
+            raise SetupError(
+                f"{out} holds another contract, or this one for another storage: give --out a new folder"
+            )
+        result = earlier
+    left = [index for index, each in enumerate(result.requirements) if not each.finished]
+    if dry_run:
+        print(
+            describe_needs(
+                contract.name,
+                subject,
+                {f"{index + 1}. {result.requirements[index].name}": needs[index] for index in left},
+            )
+        )
+        return True
+    if missing := [each for each in datasets_of([needs[index] for index in left]) if not each.exists]:
+        raise SetupError(". ".join(map(how_to_make, missing)))
+    label = "-".join(filter(None, ["contract", subject.target["storage"]]))
+    folder = out.absolute() if out and earlier else run_folder(subject.site, out, label)
+    kept = load_record(folder).model_dump(include={"nodes", "storage", "left"}) if earlier else {}
+    with _alone_in(folder), reported(folder):
+        try:
+            with open_journal(
+                folder, subject.site, allocation.current(), kind="contract", contract=result, **kept
+            ) as journal:
+                for index in left:
+                    signals.raise_if_cancelled()
+                    _test(journal, subject, contract.requirements[index].requirement, index)
+        finally:
+            _export(folder)
+    assert journal.record.contract
+    return journal.record.contract.outcome == "passed"

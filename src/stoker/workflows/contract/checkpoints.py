@@ -1,0 +1,105 @@
+"""The requirement that a checkpoint is saved, and restored, within a time."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from stoker.cluster import allocation
+from stoker.contract_result import CacheProof, Criterion
+from stoker.job.options import Duration
+from stoker.probe_result import CheckpointShape, CheckpointTiming
+from stoker.probes.checkpoint import shape_for
+from stoker.probes.options import CheckpointChoice, CheckpointOptions
+from stoker.record import Record
+from stoker.schema import Count
+from stoker.units import format_size
+from stoker.workflows import probe
+from stoker.workflows.contract.base import Needs, Requirement, Subject, Terms, judged
+from stoker_analysis.checkpoints import client_limit, describe_shape, not_durable
+
+LAUNCH_S = 10
+EMULATED = (
+    "The checkpoints held random bytes, in the files that a training framework writes. They came from the "
+    "clients' memory, and not from GPUs."
+)
+
+
+def short_name(shape: CheckpointShape) -> str:
+    return f"{shape.model or format_size(shape.bytes)} checkpoint"
+
+
+def judged_times(
+    criterion: Criterion,
+    timings: Sequence[CheckpointTiming],
+    record: Record,
+    shape: CheckpointShape,
+    doubt: str | None,
+) -> Criterion:
+    typical = sorted(timings, key=lambda each: each.seconds)[len(timings) // 2]
+    limit = client_limit(record, typical, shape.bytes, shape.ranks)
+    return judged(criterion, [each.seconds for each in timings], not_durable(record) or doubt, limit)
+
+
+class Checkpoint(Requirement, CheckpointChoice):
+    save_within: Duration | None = None
+    restore_within: Duration | None = None
+    repeats: Annotated[Count, Field(le=100)] = 3
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> Self:
+        if not (self.save_within or self.restore_within):
+            raise ValueError("give 'save_within', 'restore_within', or both")
+        return self
+
+    def terms(self, subject: Subject) -> Terms:
+        shape = shape_for(self, allocation.current())
+        limits = {"time to save": self.save_within, "time to restore": self.restore_within}
+        return Terms(
+            short_name(shape),
+            f"A snapshot of a model in training ({describe_shape(shape)}) is written until it would survive a power "
+            f"cut, and then read back and verified. The slowest writer or reader sets the time, in each of "
+            f"{self.repeats} repeats.",
+            [
+                Criterion(figure=name, unit="s", required=limit, at_most=True)
+                for name, limit in limits.items()
+                if limit
+            ],
+            emulated=[EMULATED],
+        )
+
+    def needs(self, subject: Subject) -> Needs:
+        shape = shape_for(self, allocation.current())
+        limits_s = [limit for limit in (self.save_within, self.restore_within) if limit]
+        seconds = 2 * self.repeats * (sum(limits_s) / len(limits_s) + LAUNCH_S)
+        return Needs(seconds, shape.ranks, shape.bytes / min(limits_s), shape.bytes)
+
+    def test(self, subject: Subject, folder: Path) -> None:
+        chosen = self.model_dump(include=set(CheckpointOptions.model_fields))
+        probe.probe_checkpoint(CheckpointOptions.model_validate(chosen | subject.target), folder)
+
+    def judge(self, subject: Subject, record: Record) -> list[Criterion]:
+        assert record.probe and (result := record.probe.checkpoint)
+        criteria, repeats = self.terms(subject).criteria, result.repeats
+        if result.damage:
+            return [each.with_changes(outcome="failed", reason=result.damage) for each in criteria]
+        doubt = next(
+            filter(None, (subject.cache_doubt(each.cache, each.cache_evidence) for each in repeats)), None
+        )
+        found = {
+            "time to save": ([each.save for each in repeats], None),
+            "time to restore": ([each.restore for each in repeats], doubt),
+        }
+        return [
+            judged_times(each, found[each.figure][0], record, result.shape, found[each.figure][1])
+            for each in criteria
+        ]
+
+    def proofs(self, record: Record) -> list[CacheProof]:
+        result = record.probe and record.probe.checkpoint
+        where = "on other nodes" if result and result.restored_elsewhere else "on the nodes that saved it"
+        return [
+            CacheProof(trial=f"restore {where}", cache=each.cache, evidence=each.cache_evidence)
+            for each in (result.repeats if result else [])
+        ]

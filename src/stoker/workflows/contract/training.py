@@ -1,0 +1,117 @@
+"""The requirement that a storage feeds so many GPUs of a workload."""
+
+import os
+from pathlib import Path
+from typing import Self
+
+from pydantic import model_validator
+
+from stoker.contract_result import CacheProof, Criterion
+from stoker.data.source import FILE_READ_BYTES, Place
+from stoker.errors import SetupError
+from stoker.job.settings import settings_for
+from stoker.record import Record, Settings
+from stoker.schema import Count
+from stoker.storage import find_data
+from stoker.storage.in_place import InPlace
+from stoker.units import format_seconds
+from stoker.workflows import validate
+from stoker.workflows.contract.base import DatasetNeed, Needs, Requirement, Subject, Terms
+from stoker.workflows.validate_options import ValidateOptions
+from stoker.workload import Workload, load_workload
+from stoker_analysis.words import count, percent
+
+MOST_MARGIN = 2  # times the GPUs that are required, unless `max_gpus` is given
+
+
+def _real(place: Place) -> Place:
+    return place if place.scheme else Place(url=os.path.realpath(place.url))
+
+
+class Training(Requirement, ValidateOptions):
+    """Its keys are the flags of `stoker validate`."""
+
+    gpus: Count
+
+    @model_validator(mode="after")
+    def _has_no_subject_of_its_own(self) -> Self:
+        if shared := sorted(self.model_fields_set & {"site", "storage", "allow_unknown_cache"}):
+            raise ValueError(f"'{shared[0]}' is the same for all requirements: give it on the command line")
+        return self
+
+    def options(self, subject: Subject) -> ValidateOptions:
+        return ValidateOptions(**dict(self)).with_changes(
+            site=subject.target["site"],
+            storage=subject.target["storage"],
+            gpu=self.gpu or subject.gpu,
+            max_gpus=self.max_gpus or MOST_MARGIN * self.gpus,
+            allow_unknown_cache=subject.allow_unknown_cache,
+        )
+
+    def settings(self, subject: Subject) -> tuple[Workload, Settings]:
+        workload = load_workload(self.workload)
+        return workload, settings_for(
+            self.options(subject).of_a_trial(), subject.site, workload, FILE_READ_BYTES
+        )
+
+    def terms(self, subject: Subject) -> Terms:
+        workload, settings = self.settings(subject)
+        model = f"{settings.gpu.upper()} " if settings.gpu and settings.step_source != "--step-time" else ""
+        gpus, step = count(self.gpus, f"{model}GPU"), format_seconds(settings.step_s or 0)
+        source = "the contract" if settings.step_source == "--step-time" else settings.step_source
+        return Terms(
+            f"{workload.name} on {gpus}",
+            f"The storage delivers the training data of {workload.name} fast enough to keep {gpus} busy for "
+            f"{percent(settings.busy_threshold)} of the time or more.",
+            [Criterion(figure="GPUs fed", unit="GPUs", required=self.gpus)],
+            emulated=[
+                f"No GPU ran {workload.name}. For each one, a process read {count(settings.batch_size, 'sample')} "
+                f"from the storage and then waited {step}, as long as a GPU computes (source: {source})."
+            ],
+            untested=["The copy of samples to the GPUs, and the GPUs' traffic with each other."]
+            + ([] if self.decode else ["Decoding the samples, which takes CPUs and no storage."]),
+        )
+
+    def _dataset(self, subject: Subject, workload: Workload, size_bytes: float) -> DatasetNeed:
+        name = self.data or (workload.dataset if workload.dataset in subject.site.datasets else None)
+        if not name:
+            return DatasetNeed(self.workload, None, int(size_bytes), exists=False)
+        data, storage = find_data(subject.site, name), subject.storage
+        if isinstance(storage, InPlace) and _real(data).below(_real(storage.place)) is None:
+            raise SetupError(
+                f"its data, {data.url}, is not in {storage.place.url}, so another storage would be tested. Move it "
+                "there, or name a storage of the site config, onto which it is then copied"
+            )
+        exists = bool(data.scheme or storage.hides(data) or os.path.exists(data.url))
+        return DatasetNeed(self.workload, data.url, int(size_bytes), exists)
+
+    def needs(self, subject: Subject) -> Needs:
+        (workload, settings), options = self.settings(subject), self.options(subject)
+        estimate = validate.estimate(workload, settings, options, self.gpus)
+        most_bytes = estimate.trial_bytes * (options.max_gpus or self.gpus) / self.gpus
+        dataset = self._dataset(subject, workload, most_bytes)
+        return Needs(estimate.seconds, self.gpus, estimate.bytes_per_s, dataset=dataset)
+
+    def test(self, subject: Subject, folder: Path) -> None:
+        validate.validate(self.options(subject), folder, dry_run=False)
+
+    def judge(self, subject: Subject, record: Record) -> list[Criterion]:
+        [criterion], found = self.terms(subject).criteria, record.validation
+        assert found
+        # A search that a flawed trial ended has proved no number.
+        proved = found.max_gpus or (found.outcome == "failed" and not found.lower_bound)
+        reason = None if found.passed else " ".join(found.objections).rstrip(".")
+        return [
+            criterion.with_changes(
+                measured=found.max_gpus if proved else None,
+                lower_bound=found.lower_bound,
+                outcome=found.outcome,
+                reason=reason,
+            )
+        ]
+
+    def proofs(self, record: Record) -> list[CacheProof]:
+        return [
+            CacheProof(trial=count(trial.gpus, "GPU"), cache=trial.cache, evidence=trial.cache_evidence)
+            for trial in (record.validation.trials if record.validation else [])
+        ]
