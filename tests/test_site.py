@@ -79,7 +79,7 @@ def test_a_path_takes_variables_and_runs_nothing(monkeypatch):
 
 def test_every_shipped_step_time_has_a_source():
     workloads = [load_workload(path.stem) for path in SHIPPED.glob("*.yaml")]
-    assert len(workloads) == 7
+    assert len(workloads) == 12
     assert all(step.source and step.seconds for each in workloads for step in each.step_times.values())
 
 

@@ -7,15 +7,17 @@ from stoker.measurement import Checkpoint
 from stoker.record import Dataset, Mount, Node, Staging
 from stoker.site import Site
 from stoker.storage import configured_facts
+from stoker_analysis.capacity.checkpoint_interval import CheckpointQuestion, plan_checkpoints
 from stoker_analysis.capacity.plan import make_plan
 from stoker_analysis.capacity.question import Question
 from stoker_analysis.history.check import check_results
 from stoker_analysis.report import gather
+from stoker_analysis.report.checkpoint_plan import checkpoint_plan_page
 from stoker_analysis.report.plan import plan_page
 from stoker_analysis.report.trend import trend_page
 from tests.analysis.histories import nights
 from tests.analysis.logs import reading, write_log
-from tests.analysis.records import run, saved, starved
+from tests.analysis.records import checkpoint_probe, contract, run, saved, starved
 
 
 def _named(name):
@@ -105,4 +107,21 @@ def trend(folder, name):
     return trend_page(check_results(folder))
 
 
-PAGES = [one_run, several_runs, darshan_logs, plan, trend]
+def acceptance(folder, name):
+    return gather(saved(folder, contract(70, name, storage=name, facts=_named(name)["facts"]))).page()
+
+
+def contracts_and_probes(folder, name):
+    contracts = [
+        contract(seconds, name, storage=storage) for seconds, storage in ((70, name), (50, "b"), (9, "c"))
+    ]
+    return gather(saved(folder, *contracts, checkpoint_probe([9, 10], storage=name))).page()
+
+
+def checkpoint_plan(folder, name):
+    question = CheckpointQuestion(model="70b")
+    return checkpoint_plan_page(plan_checkpoints(question, [checkpoint_probe(storage=name)], Site()))
+
+
+PAGES = [one_run, several_runs, darshan_logs, plan, trend, checkpoint_plan]
+PAGES_WITHOUT_PLOTS = [acceptance, contracts_and_probes]

@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+from stoker.contract_result import CacheProof, ContractResult, Criterion, RequirementResult
 from stoker.measurement import (
     Bucket,
     CacheState,
@@ -15,7 +16,15 @@ from stoker.measurement import (
     Reads,
     Slice,
 )
+from stoker.probe_result import (
+    CheckpointRepeat,
+    CheckpointResult,
+    CheckpointShape,
+    CheckpointTiming,
+    ProbeResult,
+)
 from stoker.record import Dataset, Mount, Node, Record, Settings, StorageFacts, save_record
+from stoker_analysis.conditions import setup_facts
 
 START = datetime(2026, 3, 1, 2, tzinfo=UTC)
 SAMPLE_BYTES = 100_000
@@ -158,3 +167,58 @@ def saved(folder: Path, *records: Record) -> list[Path]:
         each.mkdir(parents=True)
         save_record(record, each)
     return folders
+
+
+def checkpoint_probe(save_s=10, restore_s=5, cache="cold", cpu_busy=0.1, **more):
+    """A probe of 100 GB, with a repeat for each of the times to save."""
+
+    def timing(seconds):
+        return CheckpointTiming(
+            seconds=seconds,
+            fastest_rank_s=seconds / 2,
+            slowest_node="node0",
+            cpu_busy=cpu_busy,
+            peak_memory_bytes=0,
+        )
+
+    repeats = [
+        CheckpointRepeat(save=timing(each), restore=timing(restore_s), cache=cache, cache_evidence="planted")
+        for each in (save_s if isinstance(save_s, list) else [save_s])
+    ]
+    shape = CheckpointShape(layout="dcp", bytes=10**11, ranks=8)
+    result = CheckpointResult(shape=shape, files=9, repeats=repeats)
+    probe = ProbeResult(name="checkpoint", tool="stoker", options={"size": "100GB"}, checkpoint=result)
+    return run(8, kind="probe", probe=probe, measurement={}, dataset=None, **more).with_changes(settings=None)
+
+
+def contract(save_s, name="Scratch", **more):
+    """A contract whose one requirement is a save within 60 s."""
+    criterion = Criterion(
+        figure="time to save",
+        unit="s",
+        required=60,
+        at_most=True,
+        measured=save_s,
+        outcome="passed" if save_s <= 60 else "failed",
+        reason=None if save_s <= 60 else name,
+    )
+    record = run(kind="contract", measurement={}, dataset=None, **more).with_changes(settings=None, ranks=0)
+    requirement = RequirementResult(
+        name=name,
+        kind="checkpoint",
+        description=name,
+        criteria=[criterion],
+        finished=True,
+        started=record.started,
+        proofs=[CacheProof(trial="restore", cache="cold", evidence=name)],
+        setup=setup_facts(record),
+    )
+    result = ContractResult(
+        name=name,
+        storage=record.storage.name,
+        text=name,
+        digest="",
+        command=[name],
+        requirements=[requirement],
+    )
+    return record.with_changes(contract=result)

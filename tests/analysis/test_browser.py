@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from stoker_analysis.report.html import write_html
-from tests.analysis.pages import PAGES
+from tests.analysis.pages import PAGES, PAGES_WITHOUT_PLOTS
 from tests.support import need
 
 HOSTILE = "_<script>alert(1)</script><img src=x onerror=alert(2)>$\\frac{$&amp;"
@@ -19,7 +19,7 @@ def browser():
         yield playwright.chromium.launch(executable_path=program, args=QUIET)
 
 
-@pytest.mark.parametrize("make", PAGES)
+@pytest.mark.parametrize("make", PAGES + PAGES_WITHOUT_PLOTS)
 def test_a_page_works_offline_and_shows_users_text_as_text(browser, tmp_path, make):
     page, file = make(tmp_path, HOSTILE), tmp_path / "page.html"
     write_html(page, file)
@@ -40,7 +40,7 @@ def test_a_page_works_offline_and_shows_users_text_as_text(browser, tmp_path, ma
         const svg = new DOMParser().parseFromString(await (await fetch(image.src)).text(), "image/svg+xml");
         return [image.naturalWidth > 0, svg.querySelectorAll("script, parsererror").length];
     }))""")
-    assert plots and plots == [[True, 0]] * len(plots)
+    assert bool(plots) == (make in PAGES) and plots == [[True, 0]] * len(plots)
     for media, width in (("screen", 390), ("print", 718)):  # a phone, and A4 within its margins
         tab.emulate_media(media=media)
         tab.set_viewport_size({"width": width, "height": 800})

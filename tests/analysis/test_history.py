@@ -11,7 +11,7 @@ import pytest
 from stoker.record import Mount, Node
 from stoker_analysis.history.judge import judge
 from tests.analysis.histories import caught_share, false_alarm_share, nights
-from tests.analysis.records import run, saved
+from tests.analysis.records import checkpoint_probe, contract, run, saved
 
 STEADY = [1000, 1010, 990, 1005, 995]
 
@@ -246,3 +246,38 @@ def test_a_bad_flag_is_named(cli, results, flags, message):
 def test_a_folder_with_no_runs_is_not_a_pass(cli, tmp_path):
     assert "no record of a run" in cli("check", tmp_path, status=2).err
     assert "not a folder" in cli("check", tmp_path / "typo", status=2).err
+
+
+def states_by_figure(cli, results, status):
+    series = cli("check", results, "--json", status=status).json["series"]
+    return {each["conditions"].get("figure", "run"): each["state"] for each in series}
+
+
+def test_a_probe_whose_saves_slow_down_alarms_for_those_alone(cli, results, tmp_path):
+    saves = [checkpoint_probe(save_s=20 if day == 0 else 10, started=ago(day)) for day in range(7)]
+    saved(results, *saves, *nightly([*STEADY, 1000, 1000]))
+    assert states_by_figure(cli, results, 3) == {"save rate": "drop", "restore rate": "ok", "run": "ok"}
+    said = cli(
+        "check", results, "--prometheus", tmp_path / "a.prom", "--html", tmp_path / "a.html", status=3
+    ).words
+    assert "dropped 50% to 5 GB/s from a baseline of 10 GB/s" in said
+    gauges = (tmp_path / "a.prom").read_text()
+    assert re.search(r'(?m)^stoker_share_of_baseline\{.*figure="save rate"\} 0\.(5|49999)', gauges)
+    assert len(re.findall(r"(?m)^stoker_samples_per_second", gauges)) == 1
+
+
+def test_a_failed_probe_alarms_until_it_runs_again_and_never_counts_against_a_run(cli, results):
+    failed = checkpoint_probe([], started=ago(0.5), status="failed", error="no room")
+    saved(results, checkpoint_probe(started=ago(1)), failed, *nightly([1000]))
+    [alarm] = [each for each in cli("check", results, "--json", status=3).json["series"] if each["alarm"]]
+    assert "probe checkpoint" in alarm["name"] and "no room" in alarm["message"]
+    saved(results, checkpoint_probe(started=ago(0)))
+    cli("check", results)
+
+
+@pytest.mark.parametrize(("last_s", "state"), [(31, "ok"), (50, "drop"), (70, "failed")])
+def test_a_contract_alarms_when_it_is_not_met_and_when_its_margin_falls(cli, results, last_s, state):
+    saved(results, *(contract(30 if day else last_s, started=ago(day)) for day in range(7)))
+    assert states_by_figure(cli, results, 0 if state == "ok" else 3) == {
+        "Scratch: time to save, at most 60 s": state
+    }

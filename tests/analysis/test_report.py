@@ -3,12 +3,14 @@ import io
 import json
 import os
 import sys
+from datetime import timedelta
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from stoker.errors import SetupError
+from stoker.record import Validation, Verdict
 from stoker_analysis.capacity.plan import make_plan
 from stoker_analysis.capacity.question import Question
 from stoker_analysis.history.check import check_results
@@ -19,7 +21,7 @@ from stoker_analysis.report.text import HEIGHT, WIDTH, render_text
 from stoker_analysis.words import count
 from tests.analysis import pages
 from tests.analysis.logs import REAL
-from tests.analysis.records import run, saved, starved
+from tests.analysis.records import START, contract, run, saved, starved
 from tests.support import ROOT, command, stoker
 
 
@@ -232,5 +234,34 @@ def test_analysis_imports_nothing_of_a_cluster():
         print(*sys.modules)"""
     loaded = set(command(sys.executable, "-c", script).stdout.split())
     schemas = ["errors", "units", "schema", "site", "workload", "measurement", "probe_result", "record"]
+    schemas += ["contract_result", "language_model"]
     assert {name for name in loaded if name.startswith("stoker.")} <= {f"stoker.{name}" for name in schemas}
     assert "stoker_analysis.darshan.reader" in loaded and not loaded & {"mpi4py", "tensorflow", "horovod"}
+
+
+@pytest.mark.parametrize("passed_last", [True, False])
+def test_a_failed_and_a_passed_validation_each_show_their_own_outcome(cli, tmp_path, passed_last):
+    def validation(storage, passed, day):
+        found = Validation(
+            asked_gpus=8,
+            max_gpus=8 if passed else 4,
+            lower_bound=False,
+            passed=passed,
+            outcome="passed" if passed else "failed",
+            answer="Passed for 8 GPUs." if passed else "Failed for 8 GPUs.",
+            verdict=Verdict(limit="bandwidth"),
+            trials=[],
+        )
+        return run(kind="validation", validation=found, storage=storage, started=START + timedelta(day))
+
+    saved(tmp_path, validation("a", False, 1), validation("b", True, 2 if passed_last else 0))
+    page, said = gather([tmp_path]).page(), cli("report", tmp_path).words
+    assert page.answer.startswith("Of 2 validations, 1 failed, 1 passed") and page.tone == "bad"
+    assert "a: Failed for 8 GPUs." in said and "b: Passed for 8 GPUs." in said
+
+
+def test_a_contract_before_and_after_an_upgrade_is_compared_figure_by_figure(tmp_path):
+    page = gather(saved(tmp_path, contract(70), contract(50, started=START + timedelta(1)))).page()
+    [[table]] = [each.blocks for each in page.sections if each.title == "Requirement by requirement"]
+    assert "(lustre, 2026-03-01: failed; lustre, 2026-03-02: passed)" in page.answer
+    assert table.rows == [["Scratch", "time to save", "at most 60 s", "70 s", "failed", "50 s", "passed"]]

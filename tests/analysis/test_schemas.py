@@ -11,6 +11,7 @@ SHIPPED = {
     "site": "site-configs/*.yaml",
     "workload": "src/stoker/workloads/*.yaml",
     "plan": "jobs/plans/*.yaml",
+    "contract": "jobs/contracts/*.yaml",
     "record": "tests/fixtures/records/*/record.json",
 }
 
@@ -49,6 +50,7 @@ def test_the_shipped_files_fit_their_schema(name):
         ("site", "environment: {OMP_NUM_THREADS: [1]}", "[1]"),
         ("workload", "sample_bytes: 1kB", "batch_size"),
         ("plan", "matrix: {nodez: [1, 2]}", "nodez"),
+        ("contract", "requirements: [{train: {gpus: 8, gpuz: 1}}]", "gpuz"),
         ("record", '{"format": 2, "status": "ok", "started": "2026-01-01T00:00:00Z"}', "1 was expected"),
     ],
 )
@@ -58,7 +60,7 @@ def test_a_schema_refuses_a_wrong_file(name, text, culprit):
 
 
 def test_an_unknown_schema_gets_the_list(cli):
-    assert "Valid: site, workload, plan, record" in cli("schema", "sweep", status=2).err
+    assert "Valid: site, workload, plan, contract, record" in cli("schema", "sweep", status=2).err
 
 
 @pytest.mark.parametrize("kind", ["run", "probe", "validation"])

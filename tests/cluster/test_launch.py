@@ -66,7 +66,7 @@ def test_a_launcher_takes_any_layout_whatever_the_jobs_tasks(tmp_path, kind):
             --max-gpus=3 --no-experiments --allow-unknown-cache --out=valid || [ $? = 3 ]
     """)
     script = (
-        "for tasks in 1 8; do sbatch -W -o log -N2 --ntasks-per-node=$tasks job || { cat log; exit 1; }; done"
+        "for tasks in 1 8; do run_job -o log -N2 --ntasks-per-node=$tasks job || { cat log; exit 1; }; done"
     )
     sandbox(script, tmp_path, site)
     nodes = {
@@ -164,7 +164,7 @@ def test_the_limit_on_a_start_grows_with_the_job():
 def test_a_heterogeneous_job_runs_on_its_first_component_and_says_so(shards, tmp_path):
     run = f"stoker run --data={shards} {' '.join(QUICK)} --out=out"
     backfill = """sed -i 's/^SchedulerParameters=/&bf_interval=1,/' "$SLURM_CONF"; scontrol reconfigure"""
-    sandbox(f"{backfill}; sbatch -W -o log -N1 -n2 : -N1 -n3 --wrap '{run}' || cat log >&2", tmp_path)
+    sandbox(f"{backfill}; run_job -o log -N1 -n2 : -N1 -n3 --wrap '{run}' || cat log >&2", tmp_path)
     record = load_record(tmp_path / "out")
     assert (record.status, record.ranks, len(record.nodes)) == (
         "ok",

@@ -5,7 +5,7 @@ from stoker.record import load_record
 from tests.support import ROOT, sandbox, stoker
 
 MAIN_JOB = """
-sbatch --wait --nodes=8 --ntasks-per-node=1 --output=job.log "$JOBS/resnet50_beeond.sbatch" \
+run_job --nodes=8 --ntasks-per-node=1 --output=job.log "$JOBS/resnet50_beeond.sbatch" \
     --workload=trivial --image-size=16 --batch-size=4 --data=data --no-experiments --out=out || cat job.log >&2
 while squeue -h | grep -q .; do sleep 0.1; done
 cd "$STOKER_SANDBOX"

@@ -78,4 +78,4 @@ def test_tensorflows_start_has_a_limit_of_its_own(shards, tmp_path):
     record = run(
         tmp_path / "out", "--mode=train", "--data", shards, "--site", tmp_path / "site.yaml", status=1
     )
-    assert "TensorFlow did not start in 0.1 s (timeouts.framework_start)" in record.error
+    assert "the framework did not start in 0.1 s (timeouts.framework_start)" in record.error

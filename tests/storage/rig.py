@@ -7,7 +7,7 @@ import secrets
 import shutil
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -19,9 +19,11 @@ from stoker.errors import StokerError
 from stoker.job import sequence
 from stoker.job.options import Options
 from stoker.job.request import check_request
+from stoker.probes.options import CheckpointOptions
 from stoker.record import load_record
 from stoker.site import load_site
 from stoker.storage import storages
+from stoker.workflows import probe
 from tests.support import ROOT, need, need_fuse, sandbox, servers
 from tests.support.servers import SECRET_KEY, shared
 
@@ -111,6 +113,13 @@ class Rig:
             except StokerError as error:
                 assert error.exit_status == status, error
         return load_record(self.out)
+
+    def probe_checkpoint(self, **options):
+        """`stoker probe checkpoint` less its report, in this process."""
+        self.out = self.folder / f"out-{secrets.token_hex(2)}"
+        with mock.patch.dict(os.environ, self.environment), mock.patch.object(probe, "reported", nullcontext):
+            probe.probe_checkpoint(CheckpointOptions(site=str(self.site), storage="it", **options), self.out)
+        return load_record(self.out).probe.checkpoint
 
     def check(self):
         with mock.patch.dict(os.environ, {**self.environment, "RIG": ""}):

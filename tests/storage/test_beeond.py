@@ -78,7 +78,7 @@ def test_an_ending_while_a_daemon_starts_leaves_no_daemon(shards, tmp_path, befo
 def test_a_job_does_not_run_on_the_servers_that_another_left(shards, tmp_path):
     again = """
         while squeue -h | grep -q .; do sleep 0.1; done
-        BEEOND_STAND_IN_FAULT= sbatch -W -o second.log --ntasks-per-node=1 "$JOBS/resnet50_beeond.sbatch" \
+        BEEOND_STAND_IN_FAULT= run_job -o second.log --ntasks-per-node=1 "$JOBS/resnet50_beeond.sbatch" \
             "${flags[@]}" --out=second || true
         eval "$(grep -o "pkill -f '[^']*'" second.log | head -1)"
         timeout 20 sh -c 'while pgrep -f ^/opt/beegfs; do sleep 0.05; done'
@@ -124,7 +124,7 @@ def test_an_adopted_mount_is_left_mounted_with_what_was_on_it(shards, tmp_path):
 
 def test_a_dry_run_prints_every_command_and_runs_none(shards, tmp_path):
     script = (
-        'sbatch -W -o log "$JOBS/resnet50_beeond.sbatch" --dry-run --data=shards; ls "$STOKER_SANDBOX" >made'
+        'run_job -o log "$JOBS/resnet50_beeond.sbatch" --dry-run --data=shards; ls "$STOKER_SANDBOX" >made'
     )
     sandbox(script, tmp_path)
     lines = (tmp_path / "log").read_text().splitlines()

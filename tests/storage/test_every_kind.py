@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from stoker.data.manifest import Recipe
+from stoker.errors import SetupError
 from stoker.site import load_site
 from stoker.storage import KINDS as REGISTERED
 from stoker.storage import storages
@@ -31,6 +32,31 @@ def test_the_same_job_stages_reads_writes_and_leaves_nothing(rig, kind):
         assert storage.mount.type.startswith("fuse")
         assert [epoch.cache for epoch in record.quiet.epochs] == ["unknown", "warm"]
         assert [epoch.cache for epoch in record.measurement.epochs] == ["warm", "warm"]
+    rig.assert_clean()
+
+
+@pytest.mark.parametrize(
+    "kind", [kind for kind in KINDS if kind not in ("rclone on hdfs", "rclone on azure")]
+)
+def test_a_checkpoint_is_saved_restored_and_removed(rig, kind):
+    repeats, size = (
+        (2, "40MB") if kind in ("s3", "hdfs", "s3fs") else (1, "1MB")
+    )  # the larger goes up in parts
+    result = KINDS[kind](rig).probe_checkpoint(size=size, ranks=2, repeats=repeats, layout="dcp")
+    assert len(result.repeats) == repeats and (result.cache == "cold") == (
+        kind in ("folder", "local", "lustre")
+    )
+    if kind == "rclone on s3":  # it uploads 5 s after a file is closed
+        assert result.save_s > 4
+    rig.assert_clean()
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [("s3", "for an object: give more --ranks"), ("hdfs", "TB is needed")]
+)
+def test_a_checkpoint_that_a_store_cannot_take_is_refused_first(rig, kind, message):
+    with pytest.raises(SetupError, match=message):
+        KINDS[kind](rig).probe_checkpoint(model="1t", ranks=2)
     rig.assert_clean()
 
 

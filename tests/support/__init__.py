@@ -13,6 +13,14 @@ from stoker.data.formats import tfrecord
 from stoker.record import load_record
 
 ROOT = Path(__file__).parents[2]
+RUN_JOB = """
+run_job() {
+    local job
+    job=$(sbatch --parsable "$@") || return
+    while squeue -h -j "$job" | grep -q .; do sleep 0.1; done
+    scontrol show job "$job" | grep JobState=COMPLETED >/dev/null
+}
+"""
 
 
 def need(condition, what):
@@ -60,10 +68,13 @@ def report(*paths):
 
 
 def sandbox(script, cwd, site=ROOT / "site-configs/sandbox.yaml", **options):
-    """Runs a bash script beside the sandbox's Slurm, with the site activated. $JOBS is the templates' folder."""
+    """Runs a bash script beside the sandbox's Slurm, with the site activated. $JOBS is the templates' folder.
+
+    The script has `run_job`, which is `sbatch --wait` less that command's pauses of up to 32 s.
+    """
     options["env"] = {"JOBS": ROOT / "jobs", "SITE": site, **options.get("env", {})}
     prelude = 'set -e; eval "$(stoker site exports "$SITE")"\n' if site else "set -e\n"
-    return stoker("sandbox", "--", "bash", "-c", prelude + script, cwd=cwd, **options)
+    return stoker("sandbox", "--", "bash", "-c", RUN_JOB + prelude + script, cwd=cwd, **options)
 
 
 def write_shards(folder, counts, size=1000):

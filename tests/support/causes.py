@@ -80,7 +80,8 @@ def slow_rank(disk, out):
 
 def starved_reader(disk, out):
     with _in_memory(dataset(disk.path, "few")) as data:
-        return run(out, "--data", data, *STARVED, "--epochs=100", "--read-size=512", "--step-time=0.002")
+        demand = ["--batch-size=32", "--step-time=0.002"]  # 3.6 million reads a second
+        return run(out, "--data", data, *STARVED, "--epochs=100", "--read-size=512", *demand)
 
 
 def healthy_storage(disk, out):

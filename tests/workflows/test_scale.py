@@ -49,9 +49,7 @@ def test_both_nodes_list_index_and_remove_and_a_shared_file_is_staged_on_both(tm
     for number in range(61):
         write_shards(tmp_path / f"data/{number:02}", [400 if number == 30 else 1])
     (tmp_path / "sitecustomize.py").write_text(SPY)
-    submit = (
-        "sbatch --wait --nodes=2 --ntasks-per-node=2 $JOBS/resnet50_local.sbatch --mode=emulate --data=data"
-    )
+    submit = "run_job --nodes=2 --ntasks-per-node=2 $JOBS/resnet50_local.sbatch --mode=emulate --data=data"
     flags = " ".join(["--batch-size=1", *QUICK])
     script = f"""SPY=/dev/null {submit} --out=local {flags}
         SPY=$PWD/events {submit} --storage=shared --out=shared {flags}

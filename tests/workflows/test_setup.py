@@ -18,7 +18,7 @@ def test_init_then_activate_then_doctor_then_a_job(tmp_path):
         sed -i 's|path: /tmp|path: $STOKER_SANDBOX/local|' site-configs/ours.yaml
         source env/activate ours
         stoker doctor
-        sbatch -W --ntasks-per-node=1 jobs/resnet50_local.sbatch --data=data --mode=emulate --step-time=0
+        run_job --ntasks-per-node=1 jobs/resnet50_local.sbatch --data=data --mode=emulate --step-time=0
     """
     said = sandbox(script, tmp_path, site=None).stdout
     assert "ok     jobs" in said and "ok     launcher: srun --mpi=pmix" in said and "broken" not in said

@@ -119,7 +119,7 @@ def test_a_cluster_that_limits_memory_and_submitted_jobs_still_runs_and_reports(
         stoker doctor >doctor || true
         stoker init site >/dev/null
         PATH=$PWD/bin:$PATH timeout 100 stoker sweep plan.yaml --out sweep --wait >said || true
-        (source site/env/activate sandbox; sbatch -W site/jobs/resnet50_local.sbatch --dry-run --data=shards)
+        (source site/env/activate sandbox; run_job site/jobs/resnet50_local.sbatch --dry-run --data=shards)
     """
     sandbox(script, tmp_path, files(tmp_path, {}, plan))
     said = (tmp_path / "said").read_text()

@@ -157,3 +157,33 @@ def test_a_dry_run_and_a_plan_past_its_budget_make_nothing(tmp_path):
     (tmp_path / "plan.yaml").write_text("matrix: {nodes: [2]}\nbudget_node_hours: 2")
     assert "past its budget of 2" in stoker("sweep", "plan.yaml", *site, cwd=tmp_path, status=2).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["plan.yaml"]
+
+
+def test_a_probes_own_flags_and_a_contract_are_keys_of_a_plan(jobs):
+    plan = """
+settings: {storage: a, ranks: 4, quick: true}
+matrix: {probe: [checkpoint], size: [1GB, 2GB, 3GB]}
+exclude: [{size: 2000MB}]
+include: [{probe: files, threads: "1,4"}, {contract: example}]
+"""
+    assert [" ".join(job.arguments) for job in jobs(plan)] == [
+        "probe checkpoint --storage=a --ranks=4 --size=1000000000",
+        "probe checkpoint --storage=a --ranks=4 --size=3000000000",
+        "probe files --storage=a --quick --threads=1,4",
+        "validate --contract=example --storage=a",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("point", "message"),
+    [
+        ("threads: 4", "'threads' is a key of a probe"),
+        ("probe: checkpoint", "needs a 'model' or a 'size'"),
+        ("probe: checkpoint, model: 7b", "no model '7b'"),
+        ("contract: absent.yaml", "no contract 'absent.yaml'"),
+        ("contract: example, probe: files", "both a 'probe' and a 'contract'"),
+    ],
+)
+def test_a_mistake_in_a_probe_or_a_contract_stops_the_plan(jobs, point, message):
+    with pytest.raises(SetupError, match=message):
+        jobs(f"include: [{{storage: a, {point}}}]")

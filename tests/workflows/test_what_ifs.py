@@ -5,6 +5,7 @@ import os
 import pytest
 
 from stoker.cluster.caps import limit_files
+from stoker.units import parse_seconds
 from tests.support import report, run, write_shards
 from tests.support.jobs import job
 from tests.support.slowfs import slow_mount
@@ -95,3 +96,22 @@ def test_a_stall_for_checkpoints_is_named_as_that(disk, tmp_path):
     found = report(tmp_path / "out")
     assert "limited by stalls for checkpoints" in found["headline"], found["verdict"]
     assert "stalled for 3 checkpoints of 5 MB" in found["verdict"]["evidence"][1]
+    assert 0.35 < found["checkpoint"]["gpu_time_lost"] < 0.9 and found["checkpoint"]["save_s"] > 0.35
+
+
+@pytest.mark.parametrize(
+    ("every", "samples", "least_lost", "most_lost"), [("0.9s", 80, 0, 0.2), ("200ms", 20, 0.35, 1)]
+)
+def test_saves_in_the_background_stall_only_when_they_come_faster_than_the_disk_takes_them(
+    disk, tmp_path, every, samples, least_lost, most_lost
+):
+    """Each takes half a second. The reads come from memory, so that only the stalls cost time."""
+    write_shards(data := disk.path / tmp_path.name, [samples] * 2)
+    disk.limit(write_bps=10e6)
+    flags = ["--batch-size=2", "--step-time=0.05", "--ranks=2", "--cache=warm", "--no-experiments"]
+    flags += ["--checkpoint-size=5MB", f"--checkpoint-every={every}", "--checkpoint-async"]
+    measured = run(tmp_path / "out", "--data", data, *flags, preexec_fn=disk.inside).measurement
+    found = report(tmp_path / "out")["checkpoint"]
+    assert least_lost <= found["gpu_time_lost"] < most_lost and found["save_s"] > 0.35
+    assert 2 <= len(measured.checkpoints) <= measured.seconds / parse_seconds(every)
+    assert measured.checkpoints[-1].read_cache == "cold" and len(os.listdir(data)) == 2

@@ -47,7 +47,7 @@ def _outcomes(contract: ContractResult) -> Section:
         )
         for title, requirement in numbered(contract)
     ]
-    return Section("Requirements", [table, Text(_OUTCOMES)], [Bullets(lines)])
+    return Section("Requirements", [table, Text(_OUTCOMES)], list(map(Text, lines)))
 
 
 def _reasons(record: Record, contract: ContractResult) -> Section:
@@ -62,7 +62,7 @@ def _reasons(record: Record, contract: ContractResult) -> Section:
         items.append(
             "To test what is left, run the same command with --out and the folder that holds this report."
         )
-    blocks = [Bullets(items)] if items else []
+    blocks = list(map(Text, items))
     return Section("What did not pass, and why", blocks, blocks)
 
 
@@ -89,7 +89,7 @@ def _tested(record: Record, contract: ContractResult) -> Section:
     heading = {"date": " to ".join(dict.fromkeys(times)), "storage": contract.storage}
     return Section(
         "What was tested",
-        [Facts(heading | facts | {"storage": facts.get("storage", contract.storage)}), Bullets(described)],
+        [Facts(heading | facts | {"storage": facts.get("storage", contract.storage)}), *map(Text, described)],
     )
 
 

@@ -136,8 +136,8 @@ class Write(Requirement):
         commands.require("fio", "install it (Spack, conda-forge and every distribution have it)")
         return Terms(
             f"download of {format_size(self.size)}",
-            f"Each client writes about {format_size(self.size)} in large files, as when a dataset arrives. The rate is the "
-            "total over the clients, until the data would survive a power cut.",
+            f"Each client writes about {format_size(self.size)} in large files, as when a dataset arrives. The "
+            "rate is the total over the clients, until the data would survive a power cut.",
             self._criteria(),
         )
 
