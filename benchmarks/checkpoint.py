@@ -14,6 +14,7 @@ from stoker.data.checkpoint_layout import files_of, last_file
 from stoker.language_model import MODELS
 from stoker.probes import fio
 from stoker.record import load_record
+from stoker.units import format_rate
 from tests.support import command, stoker
 from tests.support.disk import loop_disk
 
@@ -88,9 +89,8 @@ with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
             [repeat] = ours(folder, UNCAPPED_BYTES, layout).repeats
             rounds.append((write_s / repeat.save.seconds, read_s / repeat.restore.seconds))
             memory = max(memory, repeat.save.peak_memory_bytes, repeat.restore.peak_memory_bytes)
-    print(
-        f"With no cap, fio last wrote {UNCAPPED_BYTES / write_s / 1e9:.2f} GB/s and read {UNCAPPED_BYTES / read_s / 1e9:.2f}."
-    )
+    written, read = (format_rate(UNCAPPED_BYTES / each) for each in (write_s, read_s))
+    print(f"With no cap, fio last wrote {written} and read {read}.")
     for layout, rounds in ratios.items():
         saves, restores = (
             f"{median(each):.2f} ({min(each):.2f} to {max(each):.2f})" for each in zip(*rounds, strict=True)

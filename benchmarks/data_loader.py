@@ -17,16 +17,17 @@ from tests.support.disk import loop_disk
 from tests.support.slowfs import slow_mount
 
 WORKERS, BATCH = 4, 8
-# Each has its workload, and the flags that make about 100 MB of it.
+# Each has its workload, and the flags that make about 100 MB of it. Parquet's few, large reads need more.
 FORMATS = {
     "jpeg": ("retinanet", "--files=960", "--sample-size=110kB"),
     "npz": ("unet3d", "--files=192", "--sample-size=600kB"),
     "webdataset": ("resnet50_webdataset", "--files=8", "--samples-per-file=120"),
-    "parquet": ("flux", "--files=8", "--samples-per-file=128", "--sample-size=100kB"),
+    "parquet": ("flux", "--files=4", "--samples-per-file=1024", "--sample-size=100kB"),
     "hdf5": ("hdf5", "--files=4", "--samples-per-file=240", "--sample-size=110kB"),
     "tokens": ("llm_tokens", "--files=1", "--samples-per-file=12000"),
 }
 LIMITS = {"bandwidth": {"read_bps": 20e6}, "IOPS": {"read_iops": 250}, "latency": {}}
+PARQUET_IOPS = 30  # at 250, the real loader's CPU would set its rate
 LATENCY_S = 0.04  # long enough that the real loader's decoding is not what limits it
 
 
@@ -59,7 +60,7 @@ def compare(disk, name, limit):
     data, found = disk.path / name, []
     for measure, which in ((ours, FORMATS[name][0]), (theirs, name)):
         evict(map(str, filter(Path.is_file, data.rglob("*"))))
-        disk.limit(**LIMITS[limit])
+        disk.limit(**({"read_iops": PARQUET_IOPS} if (name, limit) == ("parquet", "IOPS") else LIMITS[limit]))
         with slow_mount(data, read_s=LATENCY_S) if limit == "latency" else nullcontext(data) as folder:
             before = disk_reads(disk_of(str(data)))[0]
             found.append(measure(folder, which, disk.inside))

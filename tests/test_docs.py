@@ -12,6 +12,7 @@ from stoker.cli import app
 from stoker.schema import read_yaml, validate
 from stoker.site import Container, Darshan, Gpus, Launcher, Site, Slurm, StorageSpec
 from stoker.storage import load_checked_site
+from stoker.workflows.contract.file import load_contract
 from stoker.workflows.sweep.plan import SweepPlan
 from tests.support import ROOT, command
 
@@ -63,10 +64,12 @@ def test_every_command_and_flag_exists(page):
 
 
 @pytest.mark.parametrize("text", blocks("yaml"))
-def test_a_yaml_example_is_a_valid_site_or_plan(text, tmp_path):
+def test_a_yaml_example_is_a_valid_site_plan_or_contract(text, tmp_path):
     (path := tmp_path / "example.yaml").write_text(text if yaml.safe_load(text) else "name: only comments")
     if "matrix" in read_yaml(path):
         assert validate(SweepPlan, {"name": "example", **read_yaml(path)}, "the example").matrix
+    elif "requirements" in read_yaml(path):
+        assert load_contract(str(path))[0].requirements
     else:
         assert load_checked_site(str(path)).name
 

@@ -2,7 +2,7 @@ import pytest
 
 from stoker.cluster.sandbox import MAX_NODES
 from stoker.record import load_record
-from tests.support import ROOT, sandbox, stoker
+from tests.support import ROOT, RUN_JOB, sandbox, stoker
 
 MAIN_JOB = """
 run_job --nodes=8 --ntasks-per-node=1 --output=job.log "$JOBS/resnet50_beeond.sbatch" \
@@ -32,7 +32,9 @@ def test_the_main_job_trains_on_eight_nodes_and_leaves_nothing(tmp_path):
     )
     variables = {"JOBS": ROOT / "jobs", "SITE": ROOT / "site-configs/sandbox.yaml"}
 
-    done = stoker("sandbox", "--nodes=8", "--", "bash", "-c", SET_UP + MAIN_JOB, cwd=tmp_path, env=variables)
+    done = stoker(
+        "sandbox", "--nodes=8", "--", "bash", "-c", RUN_JOB + SET_UP + MAIN_JOB, cwd=tmp_path, env=variables
+    )
 
     record = load_record(tmp_path / "out")
     assert (record.status, record.settings.mode, record.storage.kind) == ("ok", "train", "beeond"), (

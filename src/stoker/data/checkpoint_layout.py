@@ -10,7 +10,7 @@ from stoker.language_model import MODELS, OPTIMIZER_BYTES, PARAMETER_BYTES, WEIG
 from stoker.probe_result import CheckpointShape
 
 SMALLEST_LAYER_BYTES = 32 << 20  # of a rank, in a checkpoint that is given by its size
-METADATA_BYTES_A_TENSOR = 160  # in each rank, as torch.distributed.checkpoint pickles them
+METADATA_BYTES_A_TENSOR = 215  # in each rank, as torch.distributed.checkpoint pickles them
 TAG_BYTES = 16
 
 
