@@ -87,7 +87,7 @@ def check_contract(name: str, options: ValidateOptions) -> CheckedContract:
         name=contract.name,
         storage=storage.place.url if isinstance(storage, InPlace) else subject.target["storage"],
         text=text,
-        digest=hashlib.sha256(os.fsencode(repr(fixed))).hexdigest(),
+        digest=hashlib.sha256(ascii(fixed).encode()).hexdigest(),
         command=[*start, f"--contract={name}", *flags_of(options)],
         cache_waived=subject.allow_unknown_cache,
         requirements=untested,
