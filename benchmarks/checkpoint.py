@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -15,7 +14,7 @@ from stoker.language_model import MODELS
 from stoker.probes import fio
 from stoker.record import load_record
 from stoker.units import format_rate
-from tests.support import command, stoker
+from tests.support import command, stoker, torchrun
 from tests.support.disk import loop_disk
 
 PUBLISHED_GIB = {"llama3-8b": 104.70, "llama3-70b": 911.21, "llama3-405b": 5292.25, "llama3-1t": 15426.59}
@@ -34,16 +33,12 @@ def ours(folder, size, layout, **options):
 
 
 def real(folder, inside):
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--master-addr=127.0.0.1",
-        f"--nproc-per-node={RANKS}",
-    ]
-    script = Path(__file__).with_name("real_checkpoint.py")
     done = command(
-        *torchrun, script, folder, CAPPED_BYTES, env={"GLOO_SOCKET_IFNAME": "lo"}, preexec_fn=inside
+        *torchrun(RANKS),
+        Path(__file__).with_name("real_checkpoint.py"),
+        folder,
+        CAPPED_BYTES,
+        preexec_fn=inside,
     )
     return json.loads(done.stdout)
 

@@ -28,6 +28,10 @@ LAYOUTS = {
     "small JPEGs": (24_000, ["--workload=resnet50_jpeg", "--files=24000", "--sample-size=24kB"]),
     "npz": (1_000_000, ["--workload=unet3d", "--files=1000", "--sample-size=1MB"]),
 }
+TAR_SHARDS = (
+    114_660,
+    ["--workload=resnet50_webdataset", "--files=64", "--samples-per-file=140"],
+)  # for watched jobs
 CAUSES = [
     *2 * [(), ("bandwidth",), ("iops",), ("straggler",)],
     *[(one,) for one in ("bandwidth", "iops", "latency", "latency", "metadata", "decode")],
@@ -112,7 +116,12 @@ def draw(seed):
 
 @cache
 def dataset(root, layout):
-    stoker("data", "make", data := root / f"world-{layout.replace(' ', '-')}", *LAYOUTS[layout][1])
+    stoker(
+        "data",
+        "make",
+        data := root / f"world-{layout.replace(' ', '-')}",
+        *LAYOUTS.get(layout, TAR_SHARDS)[1],
+    )
     return data
 
 

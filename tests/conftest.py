@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 # The tests in these files start no Slurm, server or browser, and need nothing installed.
 QUICK = re.compile(
     r"test_(site|units)|ranks/test_gpus|cluster/test_(commands|removal)|data/test_(cache|checkpoints|dealing|formats|kernel|libraries|listing|loaders|pytorch_loader|read_history|tfrecord)|workflows/test_(contract_rules|sweep_plan)"
-    r"|analysis/test_(capacity|checkpoint_interval|scaling|schemas)"
+    r"|watch/test_(hook|verdicts)|analysis/test_(capacity|checkpoint_interval|scaling|schemas)"
 )
 
 

@@ -61,7 +61,7 @@ def load_checked_record(file: Path) -> Record:
     for epoch in [*record.measurement.epochs, *(record.quiet.epochs if record.quiet else [])]:
         steady = (epoch.steady_s, epoch.steady_steps, epoch.steady_samples)
         negative = min(epoch.samples, epoch.bytes, epoch.seconds, epoch.compute_s, *steady) < 0
-        without_time_or_bytes = (epoch.samples and not (epoch.seconds and epoch.bytes)) or (
+        without_time_or_bytes = (epoch.samples and not (epoch.seconds and (epoch.bytes or record.watch))) or (
             epoch.compute_s and not epoch.steady_s
         )
         partly_steady = any(steady) and not all(steady)

@@ -14,6 +14,7 @@ from stoker.measurement import CacheState, Experiment, Measurement
 from stoker.probe_result import CheckpointShape, CheckpointTiming, ProbeResult
 from stoker.schema import Frozen
 from stoker.site import Burst
+from stoker.watch_result import Watch
 from stoker.workload import Format, Framework, LoaderName
 
 FORMAT = 1
@@ -52,13 +53,15 @@ class Settings(Frozen):
     busy_threshold: float = 0.9
     allreduce_bytes: int = 0
     decode: bool = False
+    sample_cpu_s: float = 0  # that stands for decoding, in a workload that states it
+    sleeps_for_cpu: bool = False  # a worker then waits that long, and needs no core
     image_size: int = 224
     loader: LoaderName = "tensorflow"
     shuffle: Literal["files", "records"] = "files"
     shuffle_buffer: int = 0
     read_bytes: int = 256 << 10
     read_threads: int = 4
-    prefetch: int = 2
+    prefetch: int = 2  # with 0, a batch is read only when its step is due
     direct: bool = False
     cache: Literal["cold", "warm"] = "cold"
     seed: int = 0
@@ -152,6 +155,7 @@ class Staging(Frozen):
 
 class DarshanFacts(Frozen):
     logs: list[str] = []  # relative to the run's folder
+    summary: str | None = None  # the file that stands for a watched job's logs, which are not kept
     note: str | None = None  # why there is no log, or why it is incomplete
 
 
@@ -182,6 +186,7 @@ class Fix(Frozen):
     gain: float  # over the run's steady rate
     feeds: bool  # the GPUs
     reread: bool = False  # it was tried on data that a cache may have held
+    change: str | None = None  # the same in the terms of a watched job's own script
 
 
 class Verdict(Frozen):
@@ -251,7 +256,7 @@ class Mix(Frozen):
 
 class Record(Frozen):
     format: Literal[1] = 1
-    kind: Literal["run", "probe", "validation", "contract"] = "run"
+    kind: Literal["run", "probe", "validation", "contract", "watch"] = "run"
     status: Literal["ok", "failed", "cancelled"]
     error: str | None = None
     started: AwareDatetime
@@ -279,6 +284,7 @@ class Record(Frozen):
     validation: Validation | None = None
     mix: Mix | None = None
     contract: ContractResult | None = None
+    watch: Watch | None = None
     notes: list[str] = []
     left: list[Leftover] = []
 

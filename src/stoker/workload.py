@@ -13,11 +13,12 @@ from stoker.schema import Config, Count, Seconds, Size, Whole, choices, read_yam
 SHIPPED = Path(__file__).with_name("workloads")
 
 # Each name is a module of stoker.data.formats, or of stoker.data.loaders.
-Format = Literal["tfrecord", "jpeg", "npz", "webdataset", "parquet", "hdf5", "tokens"]
+Format = Literal["tfrecord", "jpeg", "npz", "webdataset", "parquet", "hdf5", "tokens", "raw"]
 LoaderName = Literal["tensorflow", "pytorch"]
 Framework = Literal["tensorflow", "pytorch"]
 
 SEQUENCE_LENGTH = 4096
+OWN_GPU = "own"  # the key in `step_times` of a job's own GPU, which needs no --gpu
 
 
 class StepTime(Config):
@@ -34,6 +35,7 @@ class Workload(Config):
     model: Literal["trivial", "resnet50", "resnet152", "cosmoflow"] | None = None
     dataset: str | None = None  # the key in a site's `datasets`
     format: Format = "tfrecord"
+    include: str | None = None  # the files that are the dataset, as --include takes them
     content: Literal["image", "cube", "other"] = "image"
     sample_bytes: Annotated[Size, Field(gt=0)]
     sample_bytes_stdev: Size = 0
@@ -46,7 +48,8 @@ class Workload(Config):
     read_threads: Annotated[Count, Field(le=1024)] = 4
     shuffle: Literal["files", "records"] = "files"
     shuffle_buffer: Whole = 0
-    prefetch: Count = 2
+    prefetch: Whole = 2  # 0 stands for a DataLoader with no workers
+    sample_cpu_time: Annotated[Seconds, Field(le=60)] = 0  # that a worker spends on decoding a sample
     gradient_bytes: Size = 0
     busy_threshold: Annotated[float, Field(gt=0, le=1)] = 0.9
     step_times: dict[str, StepTime] = {}

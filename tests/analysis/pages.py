@@ -17,7 +17,7 @@ from stoker_analysis.report.plan import plan_page
 from stoker_analysis.report.trend import trend_page
 from tests.analysis.histories import nights
 from tests.analysis.logs import reading, write_log
-from tests.analysis.records import checkpoint_probe, contract, run, saved, starved
+from tests.analysis.records import checkpoint_probe, contract, run, saved, starved, watched
 
 
 def _named(name):
@@ -123,5 +123,9 @@ def checkpoint_plan(folder, name):
     return checkpoint_plan_page(plan_checkpoints(question, [checkpoint_probe(storage=name)], Site()))
 
 
-PAGES = [one_run, several_runs, darshan_logs, plan, trend, checkpoint_plan]
+def watched_job(folder, name):
+    return gather(saved(folder, watched(**_named(name)))).page()
+
+
+PAGES = [watched_job, one_run, several_runs, darshan_logs, plan, trend, checkpoint_plan]
 PAGES_WITHOUT_PLOTS = [acceptance, contracts_and_probes]

@@ -24,6 +24,7 @@ from stoker.probe_result import (
     ProbeResult,
 )
 from stoker.record import Dataset, Mount, Node, Record, Settings, StorageFacts, save_record
+from stoker.watch_result import NodeActivity, Watch, WatchedLoader, WorkerTime
 from stoker_analysis.conditions import setup_facts
 
 START = datetime(2026, 3, 1, 2, tzinfo=UTC)
@@ -222,3 +223,39 @@ def contract(save_s, name="Scratch", **more):
         requirements=[requirement],
     )
     return record.with_changes(contract=result)
+
+
+def watched(rate=250, reading_ms=0, cpu_ms=1, queued_ms=0, cores=16, later_starts_s=0, ranks=1, **more):
+    """A job whose GPUs could each take 500 samples/s, from two workers. The times are theirs, for a sample."""
+    spent = WorkerTime(samples=1000, wall_s=reading_ms + cpu_ms + queued_ms, cpu_s=cpu_ms, queued_s=queued_ms)
+    record = run(ranks, rate * ranks, kind="watch", settings={"mode": "train", "loader": "pytorch"}, **more)
+    loader = WatchedLoader(
+        framework="pytorch",
+        dataset=record.site,
+        workers=2,
+        prefetch=2,
+        at_random=True,
+        in_background=False,
+        stages=[],
+        timed_on_gpu=True,
+        batch_sizes={BATCH: 100},
+        waits=[Bucket(up_to=0.25, count=100)],
+        last_waits_s=[0.2] * 50,
+        later_starts_s=later_starts_s,
+        times={"node0": spent},
+        cores={"node0": cores},
+    )
+    node = NodeActivity(
+        node=record.site,
+        cpus=cores,
+        memory_bytes=1,
+        processes=3,
+        cpu_s=9,
+        bytes=9,
+        reads=9,
+        device_bytes=9,
+        io_wait_s=9,
+    )
+    return record.with_changes(
+        watch=Watch(seconds=50, exit_status=0, nodes=[node], loader=loader, guesses=[record.site])
+    )

@@ -82,6 +82,9 @@ def test_there_can_be_a_rank_for_each_sample_and_no_more(recipe, tmp_path):
         deal_of(tmp_path, samples + 1)
 
 
+@pytest.mark.parametrize(
+    "recipe", [name for name in NAMES if name != "raw"], indirect=True
+)  # which has no structure
 def test_a_file_that_is_cut_short_is_named(recipe, tmp_path):
     name, size = files_of(catalog_of(tmp_path))[3]
     os.truncate(tmp_path / name, size - SAMPLE_BYTES // 2)

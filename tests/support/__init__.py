@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from stoker.data.formats import tfrecord
 from stoker.record import load_record
 
 ROOT = Path(__file__).parents[2]
+TRAIN = ROOT / "tests/support/scripts/train.py"
 RUN_JOB = """
 run_job() {
     local job
@@ -55,6 +57,23 @@ def command(*words, status=0, env=None, timeout=240, **options):
 
 def stoker(*words, **options):
     return command("stoker", *words, **options)
+
+
+def torchrun(ranks):
+    """The start of a command that runs a script as so many ranks, which talk over loopback."""
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    return [
+        "env",
+        "GLOO_SOCKET_IFNAME=lo",
+        sys.executable,
+        *([*launcher, f"--nproc-per-node={ranks}"] if ranks > 1 else []),
+    ]
 
 
 def run(out, *flags, **options):

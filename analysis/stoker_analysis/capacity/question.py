@@ -9,7 +9,7 @@ from pydantic import Field
 from stoker.errors import SetupError
 from stoker.record import Record
 from stoker.schema import Config, Count, Rate, Seconds, Size, choices
-from stoker.workload import Workload, load_workload
+from stoker.workload import OWN_GPU, Workload, load_workload
 from stoker_analysis.capacity.model import Demand
 
 _Rate = Annotated[Rate, Field(ge=1e-3, le=1e18)]
@@ -60,8 +60,8 @@ def is_of_another_workload(run: Record, question: Question) -> bool:
 def _gpu_rate(question: Question, runs: Sequence[Record], workload: Workload | None) -> float:
     if question.gpu_rate:
         return question.gpu_rate
-    if question.gpu and workload:
-        gpu = workload.gpu_named(question.gpu, "Give --gpu-rate, the samples/s of one GPU")
+    if workload and (named := question.gpu or (OWN_GPU if OWN_GPU in workload.step_times else None)):
+        gpu = workload.gpu_named(named, "Give --gpu-rate, the samples/s of one GPU")
         return workload.batch_on(gpu) / workload.step_time(gpu).seconds
     stepped = [run for run in runs if run.measurement.gpu_busy]
     rates = [run.settings.batch_size / (run.measurement.step_s or 1) for run in stepped if run.settings]

@@ -46,6 +46,19 @@ class IoTimeline(Frozen):
     rank_bytes_per_s: list[list[float]]  # read and written, the mean of each row's ranks
 
 
+class DataFiles(Frozen):
+    """These are the files, all with one extension, from which the most was read. Python's own are left out."""
+
+    extension: str
+    files: int
+    file_bytes: float  # the mean, as far as they were read
+    bytes_read: int
+    reads: int
+    consecutive_share: float | None
+    readers: int  # ranks, or processes that have logs of their own
+    seconds: float  # from the first read to the last
+
+
 class Summary(Frozen):
     ranks: int
     files: int | None = None
@@ -76,3 +89,4 @@ class Summary(Frozen):
     by_ost: list[Share] = []
     by_mount: list[Share] = []
     timeline: IoTimeline | None = None
+    data: DataFiles | None = None

@@ -1,6 +1,7 @@
 """Adds logs up into a summary."""
 
 import functools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from stoker_analysis.darshan.findings import findings, following_share
 from stoker_analysis.darshan.job import COLUMNS, DarshanJob, all_of, jobs_of
 from stoker_analysis.darshan.reader import SIZE_COUNTERS, Array, Log
-from stoker_analysis.darshan.summary import SIZE_BINS, Share, Summary, SummaryRequest
+from stoker_analysis.darshan.summary import SIZE_BINS, DataFiles, Share, Summary, SummaryRequest
 from stoker_analysis.darshan.timeline import timeline
 from stoker_analysis.words import count, printable
 
@@ -71,6 +72,32 @@ def _by_place(job: DarshanJob) -> tuple[list[Share], list[Share]]:
     places = ((mount_of(name.rpartition("/")[0]), index, 1) for index, name in enumerate(job.names))
     by_mount = sorted(_shares(sums, places), key=lambda share: -share.bytes_read - share.bytes_written)
     return _shares(sums, ((f"OST {ost}", index, part) for ost, index, part in stripes)), by_mount
+
+
+def _data_files(job: DarshanJob) -> DataFiles | None:
+    endings = (re.search(r"\.[A-Za-z]\w{0,9}$", name) for name in job.names)
+    extensions = np.array([found[0] if found else "" for found in endings])
+    read = np.where(job.is_code, 0, job.by_file(job.posix["POSIX_BYTES_READ"].clip(0)))
+    if not read.any():
+        return None
+    kinds, kind_of_file = np.unique(extensions, return_inverse=True)
+    chosen = (kind_of_file == (kind := np.bincount(kind_of_file, read).argmax())) & (read > 0)
+    of_data = chosen[job.file] & (job.posix["POSIX_BYTES_READ"] > 0)
+    rows, ends = job.posix[of_data], np.zeros(len(job.names))
+    np.maximum.at(ends, job.file, job.posix["POSIX_MAX_BYTE_READ"] + 1)
+    began = np.repeat([log.start_s for log in job.logs], [len(log.posix) for log in job.logs])[of_data]
+    following = int((rows["POSIX_READS"] - job.sharers[of_data]).sum())
+    return DataFiles(
+        extension=kinds[kind],
+        files=int(chosen.sum()),
+        file_bytes=ends[chosen].mean(),
+        bytes_read=int(read[chosen].sum()),
+        reads=int(rows["POSIX_READS"].sum()),
+        consecutive_share=min(1, rows["POSIX_CONSEC_READS"].sum() / following) if following > 0 else None,
+        readers=int((job.by_rank(np.where(of_data, 1.0, 0)) > 0).sum()),
+        seconds=(began + rows["POSIX_F_READ_END_TIMESTAMP"]).max()
+        - (began + rows["POSIX_F_READ_START_TIMESTAMP"]).min(),
+    )
 
 
 def _about_the_logs(job: DarshanJob) -> list[str]:
@@ -141,4 +168,5 @@ def add_up(logs: Sequence[Log], request: SummaryRequest, unreadable: list[str]) 
         by_ost=by_ost,
         by_mount=by_mount,
         timeline=timeline(whole),
+        data=_data_files(whole),
     )

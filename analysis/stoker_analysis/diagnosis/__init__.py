@@ -8,12 +8,15 @@ from stoker_analysis.diagnosis import clients, storage
 from stoker_analysis.diagnosis.case import Case, Finding, per_s
 from stoker_analysis.diagnosis.fixes import fixes_of
 from stoker_analysis.diagnosis.stragglers import straggler
+from stoker_analysis.diagnosis.watched import diagnose_watched
 from stoker_analysis.words import CAUSES, count, percent, percent_against
 
 CLOSE = 2  # times the run's rate, for a second limit. A run that meets two limits falls short of either
 
 
 def diagnose(record: Record) -> Verdict:
+    if record.watch:
+        return diagnose_watched(record)
     run, settings = record.measurement, record.settings
     if not settings or not run.epochs:
         return Verdict(limit="unknown", evidence=["nothing was measured"])

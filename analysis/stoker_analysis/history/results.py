@@ -198,7 +198,7 @@ def read_results(results: Path) -> tuple[list[HistoryEntry], list[str]]:
     unreadable: list[str] = []
     for path in contents(results, unreadable):
         try:
-            if path.endswith(FILE_NAME) and (run := _outline(path)).kind != "validation":
+            if path.endswith(FILE_NAME) and (run := _outline(path)).kind not in ("validation", "watch"):
                 entries += _entries(os.path.dirname(path), run)
         except SetupError as error:
             unreadable.append(str(error))

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from pydantic import ValidationError
 
 from stoker.errors import SetupError, StokerError
 from stoker_analysis.comparison import Comparison, comparisons_of
@@ -74,6 +77,13 @@ class Report:
         }
 
 
+def _kept_summary(run: Run) -> Summary | None:
+    with suppress(OSError, ValidationError):
+        if name := run.record.darshan.summary:
+            return Summary.model_validate_json((run.folder / name).read_bytes())
+    return None
+
+
 def _traces(runs: Sequence[Run]) -> list[Summary | None]:
     requests = [
         SummaryRequest(
@@ -88,7 +98,7 @@ def _traces(runs: Sequence[Run]) -> list[Summary | None]:
         summaries = iter(summarize(requests))
     except StokerError as error:  # a run's own figures are still valid without its trace
         summaries = iter([Summary(ranks=0, unreadable=[str(error)])] * len(requests))
-    return [next(summaries) if run.record.darshan.logs else None for run in runs]
+    return [next(summaries) if run.record.darshan.logs else _kept_summary(run) for run in runs]
 
 
 def gather(paths: Sequence[Path]) -> Report:

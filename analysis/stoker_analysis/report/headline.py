@@ -13,6 +13,7 @@ TONES: dict[Outcome, Tone] = {"passed": "good", "failed": "bad", "inconclusive":
 def title(record: Record) -> str:
     what = record.settings.workload if record.settings else record.kind
     what = f"probe {record.probe.name}" if record.probe else what
+    what = "a watched job" if record.watch else what
     what = f"acceptance test: {record.contract.name}," if record.contract else what
     storage = place_name(record)
     parts = [

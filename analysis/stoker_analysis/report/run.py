@@ -30,7 +30,8 @@ def key_figures(record: Record) -> dict[str, str]:
 
 
 def _fix_text(fix: Fix, gpus: int) -> str:
-    text = f"{shlex.join(fix.flags)}: {fix.gain:.2f} times the rate, or {format_number(fix.samples_per_s)} samples/s"
+    change = fix.change or shlex.join(fix.flags)
+    text = f"{change}: {fix.gain:.2f} times the rate, or {format_number(fix.samples_per_s)} samples/s"
     text += f", which feeds {count(gpus, 'GPU')}." if fix.feeds else "."
     return text + (
         " It was tried on data that a cache may have held, so it may give less." if fix.reread else ""
@@ -162,7 +163,7 @@ def _quantile(buckets: Sequence[Bucket], share: float) -> str:
     return _short_time(bucket.up_to).replace("\n", " ")
 
 
-def _latency(buckets: Sequence[Bucket]) -> str | None:
+def latency_text(buckets: Sequence[Bucket]) -> str | None:
     return (
         f"half within {_quantile(buckets, 0.5)}, 99% within {_quantile(buckets, 0.99)}" if buckets else None
     )
@@ -187,8 +188,8 @@ def reads_section(measurement: Measurement) -> Section:
     facts = {
         "Calls": f"{count(reads.reads, 'read')}, {count(reads.opens, 'open')}",
         "Retries": f"{reads.retries:,}",
-        "Read latency": _latency(reads.read_latency),
-        "Open latency": _latency(reads.open_latency),
+        "Read latency": latency_text(reads.read_latency),
+        "Open latency": latency_text(reads.open_latency),
         "Read to index records": format_size(reads.index_bytes) if reads.index_bytes else None,
     }
     blocks: list[Block] = [Facts(facts)]

@@ -8,7 +8,7 @@ from stoker_analysis.checkpoints import checkpoint_figures, loss_to_writes
 from stoker_analysis.darshan.summary import Summary
 from stoker_analysis.diagnosis import diagnose
 from stoker_analysis.inputs import Run
-from stoker_analysis.report import acceptance, context, headline, run, validation
+from stoker_analysis.report import acceptance, context, headline, run, validation, watched
 from stoker_analysis.report.blocks import Page, Section
 from stoker_analysis.report.darshan import caveats as darshan_caveats
 from stoker_analysis.report.darshan import darshan_section, share_seen
@@ -20,19 +20,23 @@ from stoker_analysis.words import count
 def verdict_of(record: Record) -> Verdict:
     if record.validation:
         return record.validation.verdict
-    return diagnose(record) if record.measurement.epochs else Verdict(limit="unknown")
+    return diagnose(record) if record.measurement.epochs or record.watch else Verdict(limit="unknown")
 
 
 def answer_of(record: Record) -> str:
     """Returns the headline of a record's page, less its caveats."""
     if record.contract:
         return acceptance.answer(record, record.contract)
+    if record.watch:
+        return watched.answer(record, record.watch, verdict_of(record))[0]
     if record.probe and not headline.trouble(record):
         return probe_report([record])[0]
     return headline.answer(record, verdict_of(record))[0]
 
 
 def caveats_of(record: Record) -> list[str]:
+    if record.watch:
+        return watched.caveats(record, record.watch)
     return acceptance.caveats(record, record.contract) if record.contract else headline.caveats(record)
 
 
@@ -40,6 +44,8 @@ def record_page(record: Record, darshan: Summary | None) -> Page:
     if record.contract:
         return acceptance.acceptance_page(record, record.contract)
     verdict = verdict_of(record)
+    if record.watch:
+        return watched.watched_page(record, record.watch, verdict, darshan)
     answer, tone = headline.answer(record, verdict)
     caveats = headline.caveats(record) + (darshan_caveats(darshan) if darshan else [])
     figures = run.key_figures(record)

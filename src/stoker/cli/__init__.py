@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from stoker.cli import check, data, plan, probe, report, run, schema, setup, sweep, validate
+from stoker.cli import check, data, plan, probe, report, run, schema, setup, sweep, validate, watch
 from stoker.errors import StokerError
 from stoker.log import write_line
 
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (setup, data, run, validate, probe, sweep, report, plan, check, schema):
+for module in (setup, data, run, watch, validate, probe, sweep, report, plan, check, schema):
     app.add_typer(module.app)
 
 

@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -19,6 +20,12 @@ def report(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the full HTML report to this file.")
     ] = None,
+    write_workload: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Also derive a workload from the Darshan logs, and write it to this file."
+        ),
+    ] = None,
 ) -> None:
     """Show one run, several runs, a sweep, or the Darshan logs of any job."""
     from stoker_analysis.report import gather
@@ -32,6 +39,11 @@ def report(
         from stoker_analysis.report.html import write_html
 
         write_html(found.page(), html)
+    if write_workload:
+        from stoker_analysis.derived_workload import write_from_darshan
+
+        for line in write_from_darshan(found.logs or next(filter(None, found.traces), None), write_workload):
+            print(line, file=sys.stderr)
     if as_json:
         print(json.dumps(found.figures(), indent=2))
     elif as_csv:

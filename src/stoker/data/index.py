@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import os
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,10 @@ import numpy as np
 from stoker.cluster import agent, host
 from stoker.data import watchdog
 from stoker.data.catalog import Catalog, Numbers
-from stoker.data.formats.base import CannotSplit
+from stoker.data.formats.base import CannotSplit, FileFormat
 from stoker.data.formats.table import Table
 from stoker.data.meter import Meter
-from stoker.data.source import Corrupt, Extent, ListedFile, Place, connect
+from stoker.data.source import Corrupt, ListedFile, Place, Source, connect
 from stoker.schema import Frozen
 
 PEEKED_SAMPLES = 16
@@ -61,19 +62,19 @@ def peek_at_sample_size(data: Place, catalog: Catalog, timeout_s: float) -> floa
     """Returns the mean size of the first few samples, or None if the first file cannot be looked into."""
     if data.scheme or host.mount_of(data.url).type.startswith("fuse"):
         return None  # a store would get requests that no record counts, and an open on FUSE can empty or fill its cache
-    name, size = catalog[0]
-    meter = Meter(connect(data), 4096)
+    peek = partial(sample_size_in, connect(data), catalog.file_format, catalog[0])
+    return watchdog.within(timeout_s, f"reading {catalog[0].name}", peek)
 
-    def peek() -> float | None:
-        with closing(meter.open(name, random=True)) as file:
-            if isinstance(catalog.file_format, Table):
-                rows = catalog.file_format.layout(meter, file, name).rows
-                return size / rows if rows else None
-            offsets = catalog.file_format.sample_offsets(meter, file, Extent(name, 0, size))
-            first = list(itertools.islice(itertools.chain(offsets, [size]), PEEKED_SAMPLES + 1))
-        return (first[-1] - first[0]) / (len(first) - 1) if first[1:] else None
 
+def sample_size_in(source: Source, file_format: FileFormat, listed: ListedFile) -> float | None:
+    meter = Meter(source, 4096)
     try:
-        return watchdog.within(timeout_s, f"reading {name}", peek)
+        with closing(meter.open(listed.name, random=True)) as file:
+            if isinstance(file_format, Table):
+                rows = file_format.layout(meter, file, listed.name).rows
+                return listed.size / rows if rows else None
+            offsets = file_format.sample_offsets(meter, file, listed.whole)
+            first = list(itertools.islice(itertools.chain(offsets, [listed.size]), PEEKED_SAMPLES + 1))
     except (CannotSplit, Corrupt, OSError):  # the run will name any damage
         return None
+    return (first[-1] - first[0]) / (len(first) - 1) if first[1:] else None

@@ -17,7 +17,7 @@ from stoker.data import lister, manifest, watchdog
 from stoker.data.catalog import Catalog
 from stoker.data.formats import NAMES
 from stoker.data.lister import Listed
-from stoker.data.recognition import Sorted, choose_dataset
+from stoker.data.recognition import Selection, Sorted, choose_dataset
 from stoker.data.source import Place
 from stoker.errors import StokerError
 from stoker.log import Every, say
@@ -75,8 +75,11 @@ def _walk(run: Callable[[list[str]], list[Listed]]) -> Iterator[Sorted]:
         tasks = [new for task in tasks for new in results[task].new_tasks]
 
 
-def list_here(data: Place, folder: Path, workload: Workload | None = None) -> Catalog:
+def list_here(
+    data: Place, folder: Path, workload: Workload | None = None, selection: Selection | None = None
+) -> Catalog:
     """Lists the dataset on this machine, and writes its catalog in `folder`."""
+    (selection or Selection()).save(folder)
     found = _walk(lambda tasks: _run_here(data, folder, tasks, lambda _: None))
     return choose_dataset(list(found), folder, data.url, workload)
 
@@ -87,11 +90,14 @@ def _list_files(data: Place, folder: Path, tasks: list[str], node_count: int) ->
     return _run_here(data, folder, tasks[agent.index() :: node_count], agent.progress)
 
 
-def list_on_nodes(nodes: Nodes, data: Place, folder: Path, timeout_s: float, workload: Workload) -> Catalog:
+def list_on_nodes(
+    nodes: Nodes, data: Place, folder: Path, timeout_s: float, workload: Workload, selection: Selection
+) -> Catalog:
     """Lists the dataset, and writes its catalog in `folder`. In a dry run the catalog is empty."""
     if nodes.dry_run:
         return Catalog(folder=folder, format=NAMES[0])
     folder.mkdir()
+    selection.save(folder)
     every = Every()
     found: list[Sorted] = []
 

@@ -32,6 +32,7 @@ def run_experiments(run: PreparedRun, measured: Measurement, limit_s: float) -> 
                 run_s=measured.seconds,
                 run_was_warm=measured.cache == "warm",
                 job_started_at=journal.record.started.timestamp(),
+                of_users_job=journal.record.kind == "watch",
                 local_storage=local_storage,
             )
 
@@ -51,10 +52,11 @@ def run_experiments(run: PreparedRun, measured: Measurement, limit_s: float) -> 
 def _local_folder(run: PreparedRun) -> Iterator[tuple[str | None, Place | None]]:
     """Yields the name of a storage on each node's own disk to which the data could be staged, and a folder on it."""
     nodes, on_nodes = run.nodes, run.journal.record.storage.traits.location == "nodes"
+    only_reads = run.journal.record.kind == "watch"
     with ExitStack() as stack:
         found: tuple[str | None, Place | None] = None, None
         for name, storage in storages(run.site).items():
-            if storage.layout == "spread" or on_nodes or found[0]:
+            if storage.layout == "spread" or on_nodes or only_reads or found[0]:
                 continue
             with suppress(SetupError):  # these nodes lack that disk, or it is too small
                 root = stack.enter_context(storage.up(nodes))

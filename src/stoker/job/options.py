@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from stoker.schema import Config, Count, Rate, Seconds, Size, Whole
 from stoker.site import Device
 from stoker.units import parse_count, parse_seconds
-from stoker.workload import Framework, LoaderName
+from stoker.workload import Format, Framework, LoaderName
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,17 @@ class ReadOptions(Config):
     workload: WorkloadName = "resnet50"
     data: Annotated[
         str | None, Flag("Dataset to read. Default: the site's dataset for the workload.", "PATH|URL")
+    ] = None
+    format: Annotated[
+        Format | None,
+        Flag(
+            "Read only files of this format; raw takes each as one sample. Default: that of the most data.",
+            "NAME",
+        ),
+    ] = None
+    include: Annotated[
+        str | None,
+        Flag("Read only the files whose names, or paths in the dataset, match one of these.", "GLOB,..."),
     ] = None
     batch_size: Annotated[Count | None, Flag("Number of samples in one step of one rank.", "N")] = None
     read_threads: Annotated[

@@ -17,10 +17,12 @@ from stoker.record import (
     StorageFacts,
     Validation,
 )
+from stoker.watch_result import Watch
 
 
 class RecordChanges(TypedDict, total=False):
-    kind: Literal["run", "probe", "validation", "contract"]
+    kind: Literal["run", "probe", "validation", "contract", "watch"]
+    command: list[str]
     status: Literal["ok", "failed", "cancelled"]
     error: str | None
     finished: datetime
@@ -40,5 +42,6 @@ class RecordChanges(TypedDict, total=False):
     validation: Validation
     mix: Mix
     contract: ContractResult
+    watch: Watch
     notes: list[str]
     left: list[Leftover]

@@ -7,6 +7,7 @@ from stoker.cluster.allocation import Allocation
 from stoker.cluster.launch import check_launcher
 from stoker.data.formats import format_named
 from stoker.data.loaders import loader_named
+from stoker.data.recognition import Selection
 from stoker.data.source import FILE_READ_BYTES, URL_READ_BYTES, Place
 from stoker.errors import SetupError
 from stoker.job.options import Options
@@ -31,6 +32,7 @@ class RunRequest:
     storage: Storage
     storage_name: str | None  # None for data that is read in place
     data: Place
+    selection: Selection
     device: DeviceChoice
     experiments_s: float  # 0 for none
     seed_given: bool
@@ -92,6 +94,7 @@ def check_request(options: Options) -> RunRequest:
         storage=storage,
         storage_name=options.storage,
         data=data,
+        selection=Selection.of(workload, options.format, options.include),
         device=_device(options, site, granted),
         experiments_s=options.experiment_time if options.experiments else 0,
         seed_given=options.seed is not None,

@@ -122,7 +122,12 @@ def _list_and_deal(
 ) -> tuple[Dataset, Deal, float | None]:
     """Returns the dataset, its deal to the ranks, and a sample's size if that could be found."""
     catalog = listing.list_on_nodes(
-        dealer.nodes, dealer.origin, journal.work / "catalog", dealer.timeout_s, request.workload
+        dealer.nodes,
+        dealer.origin,
+        journal.work / "catalog",
+        dealer.timeout_s,
+        request.workload,
+        request.selection,
     )
     dataset = Dataset(
         source=request.data.url,
@@ -134,7 +139,7 @@ def _list_and_deal(
     journal.update(dataset=dataset)
     deal = dealer.deal(catalog, request.allocation.ranks)
     sample_bytes = catalog.bytes / deal.samples if deal.samples else dealer.sample_bytes(catalog)
-    if catalog.files and journal.record.kind != "probe":
+    if catalog.files and journal.record.kind not in ("probe", "watch"):
         samples = deal.samples or round(catalog.bytes / (sample_bytes or request.workload.sample_bytes))
         found = f"{samples:,} samples" if deal.samples else f"about {samples:,} samples"
         found += (

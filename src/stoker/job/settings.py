@@ -7,9 +7,10 @@ from stoker.job.options import Options
 from stoker.record import Settings, load_record
 from stoker.site import Site
 from stoker.units import parse_seconds
-from stoker.workload import LoaderName, Workload
+from stoker.workload import OWN_GPU, LoaderName, Workload
 
 DEFAULT_GPU = "h100"
+USUAL_PREFETCH = 2
 
 
 def _trained_step(path: str, workload: Workload) -> tuple[float, str | None]:
@@ -42,11 +43,17 @@ def _step(
     usual = (
         DEFAULT_GPU if DEFAULT_GPU in workload.step_times else next(iter(workload.step_times), DEFAULT_GPU)
     )
-    gpu = workload.gpu_named(options.gpu or site.gpus.model or usual)
+    own = OWN_GPU if OWN_GPU in workload.step_times else None
+    gpu = workload.gpu_named(options.gpu or own or site.gpus.model or usual)
     published, published_batch = workload.step_time(gpu), workload.batch_on(gpu)
     batch = options.batch_size or published_batch
     scaled = f", scaled from a batch of {published_batch}" if batch != published_batch else ""
-    return batch, published.seconds * batch / published_batch, published.source + scaled, gpu
+    return (
+        batch,
+        published.seconds * batch / published_batch,
+        published.source + scaled,
+        None if gpu == OWN_GPU else gpu,
+    )
 
 
 def _loader(options: Options, workload: Workload) -> LoaderName:
@@ -63,7 +70,9 @@ def settings_for(options: Options, site: Site, workload: Workload, default_read_
         raise SetupError(f"--decode decodes JPEGs, and workload {workload.name} has none")
     if options.checkpoint_async and not options.checkpoint_size:
         raise SetupError("--checkpoint-async needs a --checkpoint-size")
-    every = options.checkpoint_every
+    every, loader = options.checkpoint_every, _loader(options, workload)
+    sample_cpu_s = 0 if options.decode or options.mode == "train" else workload.sample_cpu_time
+    has_workers = loader != "pytorch" or options.read_threads or options.mode == "train"
     return Settings(
         workload=workload.name,
         mode=options.mode,
@@ -76,14 +85,15 @@ def settings_for(options: Options, site: Site, workload: Workload, default_read_
         step_source=step_source,
         busy_threshold=workload.busy_threshold,
         allreduce_bytes=workload.gradient_bytes if options.allreduce else 0,
-        decode=options.decode or options.mode == "train",
+        decode=options.decode or options.mode == "train" or bool(sample_cpu_s),
+        sample_cpu_s=sample_cpu_s,
         image_size=options.image_size or workload.image_size,
-        loader=_loader(options, workload),
+        loader=loader,
         shuffle=options.shuffle or workload.shuffle,
         shuffle_buffer=workload.shuffle_buffer if options.shuffle_buffer is None else options.shuffle_buffer,
         read_bytes=options.read_size or default_read_bytes,
         read_threads=options.read_threads or workload.read_threads,
-        prefetch=options.prefetch or workload.prefetch,
+        prefetch=options.prefetch or workload.prefetch or (USUAL_PREFETCH if has_workers else 0),
         direct=options.direct,
         cache=options.cache,
         seed=options.seed or 0,

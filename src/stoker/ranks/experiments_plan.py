@@ -12,6 +12,7 @@ class ExperimentsPlan(RankPlan):
     run_s: float
     run_was_warm: bool
     job_started_at: float
+    of_users_job: bool = False  # whose script could not take every remedy
     local_storage: str | None = (
         None  # on the nodes' disks, with room for the data. `writes` is a folder on it
     )

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.cluster import caps
 from stoker.data.loaders import loader_named
-from stoker.data.loaders.base import image_decoder
+from stoker.data.loaders.base import decoder_for
 from stoker.data.read_history import ReadHistory
 from stoker.log import Every
 from stoker.measurement import Bucket, Epoch, Measurement, Rank, Reads, Slice
@@ -33,7 +33,6 @@ class _Measuring:
         self.world, self.plan, self.settings = world, plan, plan.settings
         share = my_share(world, plan)
         self.step = start_step(world, plan, share)
-        decodes_in_loader = self.settings.decode and not self.step.decodes
         self.coldness = Coldness(world, plan, plan.data, share.extents, share.small_files)
         self.loader = self.step.own_loader(self.coldness.data) or loader_named(self.settings.loader)(
             self.coldness.source(self.settings.direct),
@@ -41,7 +40,7 @@ class _Measuring:
             share.format,
             self.settings,
             keep=self.step.decodes,
-            decode=image_decoder(share.format, self.settings.image_size) if decodes_in_loader else None,
+            decode=None if self.step.decodes else decoder_for(share.format, self.settings),
         )
         self.loader.prepare(world.tick)
         self.history = ReadHistory.load(plan.history_file)

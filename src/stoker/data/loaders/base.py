@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from stoker.data import images
 from stoker.data.formats.base import FileFormat
 from stoker.data.formats.table import Layout, Table
+from stoker.data.loaders.decoding import EmulatedDecoding
 from stoker.data.loaders.finding import Finder
 from stoker.data.meter import Meter
 from stoker.data.source import Extent, File, Source
@@ -50,7 +51,8 @@ class Loader:
         at_random: bool = False,
     ) -> None:
         self.source, self.format, self.settings = source, file_format, settings
-        self.keep, self.decode, self.at_random = keep or decode is not None, decode, at_random
+        needs_content = decode is not None and not isinstance(decode, EmulatedDecoding)
+        self.keep, self.decode, self.at_random = keep or needs_content, decode, at_random
         self.meters = [Meter(source, settings.read_bytes) for _ in range(settings.read_threads)]
         self.use_layouts({})
         self.take(extents)
@@ -206,6 +208,13 @@ def _through_buffer(items: Iterator[T], buffer_size: int, rng: random.Random) ->
 def batched(items: Iterator[T], size: int) -> Iterator[list[T]]:
     while batch := list(itertools.islice(items, size)):
         yield batch
+
+
+def decoder_for(file_format: FileFormat, settings: Settings) -> Decode | None:
+    """Returns what decodes a sample in an emulated run, if anything does."""
+    if settings.sample_cpu_s:
+        return EmulatedDecoding(settings.sample_cpu_s, settings.sleeps_for_cpu)
+    return image_decoder(file_format, settings.image_size) if settings.decode else None
 
 
 def image_decoder(file_format: FileFormat, image_size: int) -> Decode:

@@ -62,11 +62,14 @@ class PyTorchLoader(Loader):
             self.stop_threads(threads)
 
     def _in_turn(self, workers: list[_Worker]) -> Iterator[list[Sample]]:
-        turns = deque(workers)
+        turns, ahead = deque(workers), self.settings.prefetch > 0
         while turns:
             worker = turns.popleft()
-            if batch := self.wait_for(worker.built.get):
+            if not ahead:
                 worker.requests.release()
+            if batch := self.wait_for(worker.built.get):
+                if ahead:
+                    worker.requests.release()
                 turns.append(worker)
                 yield batch
 

@@ -45,8 +45,13 @@ class Context:
     def as_a_run_would(self, threads: int) -> Settings:
         """Returns the settings with the threads that a run could keep busy. Each needs an extent of its own."""
         unlimited = self.supply.at_random or self.share.cut_for_threads
-        return self.plan.settings.with_changes(
-            read_threads=min(threads, 1024 if unlimited else len(self.share.extents))
+        return self._with_threads(min(threads, 1024 if unlimited else len(self.share.extents)))
+
+    def _with_threads(self, threads: int) -> Settings:
+        """A loader that has no workers, and so reads nothing ahead, does once it has several."""
+        settings = self.plan.settings
+        return settings.with_changes(
+            read_threads=threads, prefetch=settings.prefetch or (2 if threads > 1 else 0)
         )
 
     def add(self, moment: Experiment) -> Experiment:
@@ -112,7 +117,7 @@ class Context:
                 meter.read(file, max(start, end - SMALL_READ_BYTES), end, keep=False)
 
     def with_more_threads(self) -> Settings:
-        return self.settings.with_changes(read_threads=min(1024, MORE_THREADS * self.settings.read_threads))
+        return self._with_threads(min(1024, MORE_THREADS * self.settings.read_threads))
 
     def with_larger_reads(self) -> Settings | None:
         """Returns None if the reads are as large as the files or the samples allow."""

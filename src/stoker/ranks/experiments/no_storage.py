@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.data.formats.table import Table
 from stoker.data.loaders import loader_named
-from stoker.data.loaders.base import Decode, image_decoder
+from stoker.data.loaders.base import Decode, decoder_for
 from stoker.data.source import Extent, Place, connect
 from stoker.measurement import Experiment
 from stoker.ranks.experiments.context import Context
@@ -43,8 +43,7 @@ class FromMemory:
 
     def __init__(self, context: Context) -> None:
         self._context, settings, file_format = context, context.settings, context.share.format
-        emulated = settings.decode and settings.mode == "emulate"
-        self._decode = image_decoder(file_format, settings.image_size) if emulated else None
+        self._decode = decoder_for(file_format, settings) if settings.mode == "emulate" else None
         self._format = file_format
         self._samples: list[bytes]
         if isinstance(file_format, Table):  # its rows are never parsed, and mean nothing without their file
@@ -80,7 +79,9 @@ class FromMemory:
     def decoder(self) -> Decode | None:
         """Returns what does the work of decoding a sample, for readers that do not parse theirs."""
         decode, samples = self._decode, itertools.cycle(self._samples)
-        return (lambda sample: decode((sample[0], next(samples)))) if decode else None
+        if not decode or self._context.settings.sample_cpu_s:
+            return decode
+        return lambda sample: decode((sample[0], next(samples)))
 
     def cached(self) -> Experiment:
         """Reads, checks and decodes as the run did."""

@@ -112,12 +112,13 @@ class Remedies:
 
     def more_prefetch(self) -> None:
         settings = self._settings.with_changes(prefetch=MORE_PREFETCH * self._settings.prefetch)
-        self._try(["--prefetch", str(settings.prefetch)], lambda: self._cold(settings))
+        if settings.prefetch:
+            self._try(["--prefetch", str(settings.prefetch)], lambda: self._cold(settings))
 
     def direct(self) -> None:
         """Turns direct I/O on if the file system takes it, or off if the run had it on."""
         context, settings = self._context, self._settings.with_changes(direct=not self._settings.direct)
-        if context.plan.data.scheme:
+        if context.plan.data.scheme or context.plan.of_users_job:
             return
         source = context.supply.coldness.source(settings.direct)
         if self._world.all(_can_read(source, context.supply.extents[-1])):

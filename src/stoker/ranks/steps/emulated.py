@@ -21,7 +21,7 @@ class EmulatedStep(Step):
         self._world, settings = world, plan.settings
         self._sample_s = (settings.step_s or 0) / settings.batch_size
         self._gradients = np.zeros(settings.allreduce_bytes // 4, np.float32)
-        self._lead_s = 0 if settings.allreduce_bytes else LEAD_S
+        self._lead_s = 0 if settings.allreduce_bytes or not settings.prefetch else LEAD_S
         ctypes.CDLL(None).prctl(_SET_TIMER_SLACK, 1)
 
     def run(self, batch: None, samples: int, all_samples: int) -> tuple[float, float]:

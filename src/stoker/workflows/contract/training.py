@@ -18,7 +18,7 @@ from stoker.units import format_seconds
 from stoker.workflows import validate
 from stoker.workflows.contract.base import DatasetNeed, Needs, Requirement, Subject, Terms
 from stoker.workflows.validate_options import ValidateOptions
-from stoker.workload import Workload, load_workload
+from stoker.workload import OWN_GPU, Workload, load_workload
 from stoker_analysis.words import count, percent
 
 MOST_MARGIN = 2  # times the GPUs that are required, unless `max_gpus` is given
@@ -43,7 +43,7 @@ class Training(Requirement, ValidateOptions):
         return ValidateOptions(**dict(self)).with_changes(
             site=subject.target["site"],
             storage=subject.target["storage"],
-            gpu=self.gpu or subject.gpu,
+            gpu=self.gpu or (None if OWN_GPU in load_workload(self.workload).step_times else subject.gpu),
             max_gpus=self.max_gpus or MOST_MARGIN * self.gpus,
             allow_unknown_cache=subject.allow_unknown_cache,
         )

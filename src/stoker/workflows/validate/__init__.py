@@ -128,6 +128,10 @@ def validate(options: ValidateOptions, out: Path | None, dry_run: bool, saving: 
     request = check_request(options.of_a_trial())
     if request.storage.layout == "shard":  # trials hand out the files afresh, so each node needs them all
         request = replace(request, storage=request.storage.with_changes(staging="copy"))
+    # A few clients stand for many GPUs, and lack the cores that those would have.
+    request = replace(
+        request, settings=request.settings.with_changes(sleeps_for_cpu=bool(request.settings.sample_cpu_s))
+    )
     search = _plan(request, options)
     folder = run_folder(request.site, out, f"validate-{request.label}")
 

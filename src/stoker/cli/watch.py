@@ -1,0 +1,23 @@
+from typing import Annotated
+
+import typer
+
+from stoker.cli import flags
+
+app = typer.Typer()
+
+
+@app.command(
+    cls=flags.from_model("stoker.workflows.watch_options:WatchOptions"),
+    context_settings={"allow_interspersed_args": False},
+)
+def watch(
+    context: typer.Context,
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    out: flags.Out = None,
+) -> None:
+    """Run your own training command unchanged, and say whether its GPUs waited for data, and why."""
+    from stoker.workflows import watch as workflow
+    from stoker.workflows.watch_options import WatchOptions
+
+    workflow.watch(command, flags.parsed(WatchOptions, context), out)

@@ -1,0 +1,1 @@
+"""Observes a command that is not ours."""

@@ -1,0 +1,116 @@
+"""Times the building of PyTorch's batches, in a worker or in the process that trains, and notes the files opened."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import multiprocessing.util
+import os
+import sys
+import threading
+import time
+from typing import Any
+
+from . import safely
+from .process import this_process
+from .steps import MOST_STREAMS, rows_of
+
+FIGURES = ("wall_s", "cpu_s", "queued_s", "bytes", "reads", "device_bytes")
+
+_fetching = threading.local()
+_auditing: list[bool] = []
+
+
+def is_fetching() -> bool:
+    return getattr(_fetching, "dataset", None) is not None
+
+
+def is_iterable(dataset: Any) -> bool:
+    return isinstance(dataset, sys.modules["torch.utils.data.dataset"].IterableDataset)
+
+
+def name_of(dataset: Any) -> str:
+    """Names a dataset alike in a worker and in its parent."""
+    sized = hasattr(dataset, "__len__") and not is_iterable(dataset)
+    return type(dataset).__name__ + (f" of {len(dataset):,} samples" if sized else "")
+
+
+def _note_open(path: Any, mode: Any, flags: Any) -> None:
+    if isinstance(path, (str, bytes, os.PathLike)) and flags & os.O_ACCMODE != os.O_WRONLY:
+        this_process().opened(_fetching.dataset, os.fsdecode(path))
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open" and is_fetching():
+        safely(_note_open, *arguments)
+
+
+def _words_of(path: str) -> list[bytes]:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:  # not every kernel keeps these counts
+        return [b"0"] * 10
+    try:
+        return os.read(descriptor, 512).split()
+    finally:
+        os.close(descriptor)
+
+
+def _counters(in_worker: bool) -> list[float]:
+    """Returns FIGURES so far. A worker does nothing else, so all its threads count."""
+    io = _words_of("/proc/self/io" if in_worker else "/proc/thread-self/io")
+    queued_s = int(_words_of("/proc/thread-self/schedstat")[1]) / 1e9
+    cpu_s = time.process_time() if in_worker else time.thread_time()
+    return [time.perf_counter(), cpu_s, queued_s, int(io[1]), int(io[5]), int(io[9])]
+
+
+def _keep_darshan_log() -> None:
+    """Has a preloaded Darshan write a worker's log, which it would not, since a worker ends by _exit."""
+    if shut_down := getattr(ctypes.CDLL(None), "darshan_core_shutdown", None):
+        multiprocessing.util.Finalize(None, shut_down, [1], exitpriority=-1)
+
+
+def _before(fetcher: Any) -> list[float]:
+    state = vars(fetcher)
+    if "_stoker_facts" not in state:
+        in_worker = sys.modules["torch.utils.data._utils.worker"].get_worker_info() is not None
+        state["_stoker_facts"] = name_of(fetcher.dataset), in_worker
+        if in_worker and not this_process().fetches:
+            _keep_darshan_log()
+    if not _auditing:
+        _auditing.append(True)
+        sys.addaudithook(_audit)
+    dataset, in_worker = state["_stoker_facts"]
+    counters = _counters(in_worker)
+    _fetching.dataset = dataset
+    return counters
+
+
+def _after(fetcher: Any, before: list[float], indices: Any, batch: Any) -> None:
+    (dataset, in_worker), fetches = fetcher._stoker_facts, this_process().fetches
+    if dataset in fetches or len(fetches) < MOST_STREAMS:
+        totals = fetches.setdefault(dataset, dict.fromkeys(["samples", *FIGURES], 0))
+        for name, now, then in zip(FIGURES, _counters(in_worker), before):
+            totals[name] += now - then
+        totals["samples"] += len(indices) if fetcher.auto_collation else rows_of(batch) or 1
+
+
+def _timed(fetch: Any) -> Any:
+    @functools.wraps(fetch)
+    def timed_fetch(fetcher: Any, indices: Any) -> Any:
+        if is_fetching():
+            return fetch(fetcher, indices)
+        before = safely(_before, fetcher)
+        try:
+            batch = fetch(fetcher, indices)
+        finally:
+            _fetching.dataset = None
+        safely(_after, fetcher, before, indices, batch)
+        return batch
+
+    return timed_fetch
+
+
+def patch(module: Any) -> None:
+    for kind in (module._MapDatasetFetcher, module._IterableDatasetFetcher):
+        kind.fetch = _timed(kind.fetch)

@@ -1,0 +1,176 @@
+"""Real PyTorch and TensorFlow scripts, watched."""
+
+import json
+import os
+import shutil
+import sys
+
+import pytest
+
+from stoker.data.cache import evict
+from stoker.record import load_record
+from stoker.workload import load_workload
+from tests.support import TRAIN, report, run, sandbox, stoker, torchrun, write_shards
+from tests.support.slowfs import slow_mount
+
+
+def watch(out, *command, flags=(), **options):
+    printed = stoker("watch", "--out", out, *flags, "--", *command, **options).stdout
+    return load_record(out), printed
+
+
+@pytest.fixture(scope="module")
+def images(_disk):
+    stoker(
+        "data",
+        "make",
+        _disk.path / "watched",
+        "--workload=resnet50_jpeg",
+        "--files=3000",
+        "--sample-size=30kB",
+    )
+    return _disk.path / "watched"
+
+
+def test_too_few_workers_are_named_with_a_measured_fix_and_the_job_becomes_a_workload(images, tmp_path):
+    before = {path: path.stat().st_mtime_ns for path in images.rglob("*")}
+    with slow_mount(images, read_s=0.01) as mount:
+        flags = ["--workers=1", "--batch=4", "--steps=60"]
+        record, printed = watch(
+            tmp_path / "out", sys.executable, TRAIN, mount, *flags, flags=["--experiment-time=30"]
+        )
+        given = ["--workload", tmp_path / "out/workload.yaml", "--data", mount]
+        again = run(tmp_path / "again", *given, "--duration=2", "--no-experiments")
+    found, loader = report(tmp_path / "out"), record.watch.loader
+    assert "limited by too few workers for the storage's latency" in found["headline"], found["verdict"]
+    assert (
+        found["verdict"]["fixes"][0]["change"] == "num_workers=4"
+        and found["verdict"]["fixes"][0]["gain"] > 1.4
+    )
+    assert (record.measurement.samples, loader.batch_sizes, loader.workers) == (240, {4: 60}, 1)
+    assert loader.time.reading_s / loader.time.samples > 0.01 > loader.time.cpu_s / loader.time.samples
+    own_rate = float(printed.split()[0])
+    assert record.measurement.steady_samples_per_s == pytest.approx(own_rate, rel=0.2)
+    assert again.measurement.steady_samples_per_s == pytest.approx(own_rate, rel=0.3)
+    assert {path: path.stat().st_mtime_ns for path in images.rglob("*")} == before
+
+    workload = load_workload(str(tmp_path / "out/workload.yaml"))
+    assert (workload.format, workload.sample_bytes, workload.batch_size, workload.loader) == (
+        "jpeg",
+        30_000,
+        4,
+        "pytorch",
+    )
+    for source in ([tmp_path / "out"], ["--workload", tmp_path / "out/workload.yaml", "--bandwidth=1GB/s"]):
+        plan = json.loads(stoker("plan", *source, "--gpus=512", "--json").stdout)
+        assert plan["needed_bytes_per_s"] == pytest.approx(
+            512 * 4 * 30_000 / record.measurement.step_s, rel=0.01
+        )
+    contract = {
+        "folder": str(images),
+        "gpu": "h100",
+        "requirements": [{"train": {"workload": "out/workload.yaml", "gpus": 512, "data": str(images)}}],
+    }
+    (tmp_path / "contract.yaml").write_text(json.dumps(contract))
+    assert (
+        "watched on 512 GPUs"
+        in stoker("validate", "--contract=contract.yaml", "--dry-run", cwd=tmp_path).stdout
+    )
+
+
+def test_with_no_workers_the_decoding_adds_to_each_step_in_the_job_and_in_its_workload(images, tmp_path):
+    flags = ["--workers=0", "--decodes=8", "--steps=40"]
+    record, _ = watch(tmp_path / "out", sys.executable, TRAIN, images, *flags, flags=["--no-experiments"])
+    spent = record.watch.loader.time
+    assert spent.cpu_s > 2 * spent.reading_s and report(tmp_path / "out")["verdict"]["limit"] == "decode"
+    given = ["--workload", tmp_path / "out/workload.yaml", "--data", images]
+    again = run(tmp_path / "again", *given, "--duration=1.5", "--no-experiments").measurement
+    assert 1 / again.steady_samples_per_s > 0.9 * (again.step_s / 8 + spent.cpu_s / spent.samples)
+
+
+def test_ranks_under_torchrun_that_are_fed_get_no_experiments(images, disk, tmp_path):
+    evict(map(str, images.rglob("*")))
+    record, _ = watch(tmp_path / "out", *torchrun(2), TRAIN, images, "--step=0.05", "--steps=40", "--batch=2")
+    assert (record.ranks, record.measurement.samples, record.measurement.cache) == (2, 160, "cold")
+    assert (
+        report(tmp_path / "out")["headline"].startswith("The GPUs are fed: 2 GPUs") and not record.experiments
+    )
+
+
+OTHER_LOADERS = """
+import sys, torch
+from torch.utils.data import DataLoader, TensorDataset
+if __name__ == "__main__":
+    dataset = TensorDataset(torch.arange(70))
+    loader = DataLoader(dataset, 3, num_workers=1, persistent_workers=True, multiprocessing_context="spawn")
+    for epoch in range(2):
+        if sys.argv[1:] == ["fault"] and epoch:
+            sys.modules["_stoker_hook.pytorch"]._unfinished = None
+        print(sum(int(batch.sum()) for [batch] in loader))
+"""
+
+
+@pytest.mark.parametrize("fault", ["", "fault"])
+def test_spawned_workers_are_seen_and_a_fault_in_the_hook_leaves_the_job_alone(tmp_path, fault):
+    (tmp_path / "job.py").write_text(OTHER_LOADERS)
+    record, printed = watch(tmp_path / "out", sys.executable, tmp_path / "job.py", fault)
+    epochs, loader = 1 if fault else 2, record.watch.loader
+    assert printed == "2415\n2415\n" and loader.batch_sizes == {3: 23 * epochs, 1: epochs}
+    assert [(epoch.samples, epoch.complete) for epoch in record.measurement.epochs] == [(70, True)] * epochs
+    assert loader.time.samples == 140 and ("after a fault" in " ".join(record.notes)) == bool(fault)
+
+
+def test_a_job_under_srun_that_is_cancelled_has_both_nodes_in_its_report(images, tmp_path):
+    script = f"""
+        job=$(sbatch --parsable --nodes=2 --ntasks-per-node=1 --output=log --wrap \\
+            'exec stoker watch --out out -- srun python {TRAIN} {images} --workers=1 --batch=1 --epochs=99')
+        twice() {{ [ "$(grep -so "$1" out/record.json | wc -l)" = 2 ]; }}
+        until twice input_wait_share && twice io_wait_s; do
+            squeue -h | grep -q .; sleep 0.2
+        done
+        scancel "$job"
+    """
+    sandbox(script, tmp_path)
+    record = load_record(tmp_path / "out")
+    assert (record.status, [rank.node for rank in record.measurement.ranks]) == ("cancelled", ["n1", "n2"])
+    assert [node.node for node in record.watch.nodes if node.cpu_s > 0.5 and node.processes > 1] == [
+        "n1",
+        "n2",
+    ]
+    assert (tmp_path / "out/report.html").exists() and "Traceback" not in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize("how", ["fit", "loop"])
+def test_the_wait_for_tf_data_is_seen_in_keras_and_in_a_loop(tmp_path, how):
+    write_shards(tmp_path / "data", [130] * 2, size=100_000)
+    with slow_mount(tmp_path / "data", bytes_per_s=8e6) as mount:
+        script = [sys.executable, TRAIN.with_name("train_keras.py"), mount, how]
+        record, _ = watch(tmp_path / "out", *script, flags=["--no-experiments"], cwd=tmp_path)
+    loader = record.watch.loader
+    assert (loader.framework, loader.workers, loader.batch_sizes, record.notes) == (
+        "tensorflow",
+        2,
+        {4: 60},
+        [],
+    )
+    assert 0.2 < record.measurement.gpu_busy < 0.75 and loader.time.reading_s > loader.time.cpu_s
+    assert load_workload(str(tmp_path / "out/workload.yaml")).sample_bytes == 100_016
+    assert not [path for path in tmp_path.glob("exported/*.pb") if b"PyFunc" in path.read_bytes()]
+
+
+@pytest.mark.skipif(not shutil.which("darshan-config"), reason="opt-in: needs Darshan's runtime")
+def test_darshan_sees_the_workers_reads_and_keeps_no_command_line(tmp_path):
+    stoker("data", "make", tmp_path / "data", "--workload=resnet50_jpeg", "--files=200", "--sample-size=30kB")
+    watch(
+        tmp_path / "out",
+        sys.executable,
+        TRAIN,
+        tmp_path / "data",
+        "--step=0",
+        "--key=hunter2",
+        flags=["--no-experiments"],
+    )
+    data = report(tmp_path / "out")["darshan"]["data"]
+    assert (data["files"], data["bytes_read"]) == (200, 6_000_000)
+    assert sorted(os.listdir(tmp_path / "out")) == ["darshan.json", "record.json", "report.html"]
+    assert not [path for path in (tmp_path / "out").iterdir() if b"hunter2" in path.read_bytes()]
