@@ -46,6 +46,7 @@ class Workload(Config):
     batch_size: Count
     loader: LoaderName = "tensorflow"
     read_threads: Annotated[Count, Field(le=1024)] = 4
+    read_size: Annotated[Size, Field(ge=512, le=1 << 30)] | None = None  # by default as the loader reads
     shuffle: Literal["files", "records"] = "files"
     shuffle_buffer: Whole = 0
     prefetch: Whole = 2  # 0 stands for a DataLoader with no workers

@@ -1,7 +1,6 @@
 """Real PyTorch and TensorFlow scripts, watched."""
 
 import json
-import os
 import shutil
 import sys
 
@@ -98,7 +97,7 @@ def test_ranks_under_torchrun_that_are_fed_get_no_experiments(images, disk, tmp_
 
 
 OTHER_LOADERS = """
-import sys, torch
+import sys, time, torch
 from torch.utils.data import DataLoader, TensorDataset
 if __name__ == "__main__":
     dataset = TensorDataset(torch.arange(70))
@@ -107,6 +106,7 @@ if __name__ == "__main__":
         if sys.argv[1:] == ["fault"] and epoch:
             sys.modules["_stoker_hook.pytorch"]._unfinished = None
         print(sum(int(batch.sum()) for [batch] in loader))
+    time.sleep(1.5)  # such workers are killed at the end, and so have no last word
 """
 
 
@@ -172,5 +172,5 @@ def test_darshan_sees_the_workers_reads_and_keeps_no_command_line(tmp_path):
     )
     data = report(tmp_path / "out")["darshan"]["data"]
     assert (data["files"], data["bytes_read"]) == (200, 6_000_000)
-    assert sorted(os.listdir(tmp_path / "out")) == ["darshan.json", "record.json", "report.html"]
+    assert not list((tmp_path / "out").rglob("*.darshan"))
     assert not [path for path in (tmp_path / "out").iterdir() if b"hunter2" in path.read_bytes()]

@@ -52,7 +52,7 @@ def test_input_output_other_descriptors_and_the_exit_status_pass_through(tmp_pat
         42,
         "unknown",
     )
-    assert sorted(os.listdir(tmp_path / "out")) == ["record.json", "report.html"]
+    assert set(os.listdir(tmp_path / "out")) - {"darshan.json"} == {"record.json", "report.html"}
 
 
 @pytest.mark.parametrize(("send", "number"), [(os.kill, signal.SIGUSR1), (os.killpg, signal.SIGTERM)])
@@ -104,7 +104,9 @@ def test_the_command_goes_on_when_its_results_folder_is_taken_away(tmp_path):
     assert done.stdout == "done\n"
 
 
-@pytest.mark.parametrize("own", ["print('own')", "import no_such_module", None])
+@pytest.mark.parametrize(
+    "own", ["import sys; 'tmp' in sys.prefix and print('own')", "import no_such_module", None]
+)
 def test_in_a_python_without_stoker_the_users_own_sitecustomize_runs_as_it_would(tmp_path, own):
     venv.create(tmp_path / "env")
     if own:

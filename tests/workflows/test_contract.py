@@ -11,7 +11,7 @@ from tests.support import report, sandbox, stoker, write_shards
 from tests.support.slowfs import slow_mount
 
 # One GPU of these needs 2.5 MB/s.
-TRAIN = {"gpus": 1, "max_gpus": 1, "batch_size": 1, "step_time": 0.04, "duration": 1, "repeats": 2}
+TRAIN = {"gpus": 1, "max_gpus": 1, "batch_size": 1, "step_time": 0.04, "duration": 2, "repeats": 2}
 SMALL = {"size": "2MB", "repeats": 1}
 
 
@@ -25,7 +25,7 @@ def outcomes(folder):
 
 
 def test_each_requirement_has_its_own_outcome_and_one_failure_fails_the_contract(disk, tmp_path):
-    write_shards((folder := disk.path / tmp_path.name) / "data", [20] * 4, size=100_000)
+    write_shards((folder := disk.path / tmp_path.name) / "data", [20] * 6, size=100_000)
     words = written(
         tmp_path,
         {
@@ -81,7 +81,7 @@ def test_each_requirement_has_its_own_outcome_and_one_failure_fails_the_contract
 
 def test_gpus_that_are_fed_alone_fail_beside_checkpoints_that_take_their_bandwidth(tmp_path):
     write_shards(tmp_path / "disk/data", [40] * 8, size=100_000)
-    with slow_mount(tmp_path / "disk", bytes_per_s=4e6) as mount:
+    with slow_mount(tmp_path / "disk", bytes_per_s=8e6) as mount:
         train = {**TRAIN, "data": mount / "data", "read_threads": 1}
         mixes = [
             {
@@ -90,7 +90,7 @@ def test_gpus_that_are_fed_alone_fail_beside_checkpoints_that_take_their_bandwid
                     "checkpoint": {"size": size, "ranks": ranks, "every": 2, "saves": saves},
                 }
             }
-            for size, ranks, saves in (("600kB", 1, 2), ("12MB", 4, 1))
+            for size, ranks, saves in (("600kB", 1, 2), ("24MB", 6, 1))
         ]
         stoker(*written(tmp_path, *mixes, folder=mount), "--allow-unknown-cache", status=3)
     assert outcomes(tmp_path / "out") == [["passed"] * 3, ["passed", "failed", "failed"]]
@@ -128,7 +128,7 @@ def test_a_contract_that_was_killed_resumes_with_what_is_left(disk, tmp_path):
 
 
 def test_a_night_runs_a_probe_and_a_mix_on_two_nodes_and_checks_them(tmp_path):
-    write_shards(tmp_path / "data", [60] * 2, size=10_000)
+    write_shards(tmp_path / "data", [100] * 2, size=10_000)
     train = {**TRAIN, "gpus": 2, "max_gpus": 2, "data": "data"}
     written(
         tmp_path,

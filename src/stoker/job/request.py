@@ -98,7 +98,7 @@ def check_request(options: Options) -> RunRequest:
         device=_device(options, site, granted),
         experiments_s=options.experiment_time if options.experiments else 0,
         seed_given=options.seed is not None,
-        default_read_size=options.read_size is None,
+        default_read_size=not (options.read_size or workload.read_size),
         default_shuffle_buffer=options.shuffle_buffer is None,
     )
 

@@ -91,7 +91,7 @@ def settings_for(options: Options, site: Site, workload: Workload, default_read_
         loader=loader,
         shuffle=options.shuffle or workload.shuffle,
         shuffle_buffer=workload.shuffle_buffer if options.shuffle_buffer is None else options.shuffle_buffer,
-        read_bytes=options.read_size or default_read_bytes,
+        read_bytes=options.read_size or workload.read_size or default_read_bytes,
         read_threads=options.read_threads or workload.read_threads,
         prefetch=options.prefetch or workload.prefetch or (USUAL_PREFETCH if has_workers else 0),
         direct=options.direct,

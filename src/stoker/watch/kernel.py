@@ -60,7 +60,7 @@ def _files_read(pid: int) -> Iterator[str]:
     """Yields the paths from /proc alone, which cannot hang on a dead mount."""
     for entry in os.scandir(f"/proc/{pid}/fd"):
         with suppress(OSError):
-            if not entry.stat(follow_symlinks=False).st_mode & stat.S_IWUSR and int(entry.name) > 2:
+            if not entry.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
                 yield os.readlink(entry.path)
 
 

@@ -32,6 +32,7 @@ def environment(library: str, folder: Path, inherited: Mapping[str, str]) -> dic
     return {
         "LD_PRELOAD": preloaded if "libdarshan" in preloaded else f"{preloaded} {library}".strip(),
         "DARSHAN_ENABLE_NONMPI": "1",
+        "DARSHAN_MMAP_LOGPATH": str(folder),  # or a killed process would leave its log in /tmp
         "DARSHAN_CONFIG_PATH": str(folder / "darshan.conf"),
         # A runtime takes its folder from the first of these, or from a variable that was named when it was built.
         **dict.fromkeys(

@@ -10,6 +10,7 @@ from stoker_analysis.derived_workload import DerivedWorkload, from_reads
 
 WORKLOAD_FILE = "workload.yaml"
 NAME = "watched"
+READS_OF_A_WHOLE_FILE = 2.5  # at most: one for its content, and one that finds its end
 
 
 def _bytes_a_sample(loader: WatchedLoader) -> float:
@@ -83,6 +84,8 @@ def _of_loader(loader: WatchedLoader, measurement: Measurement, data: FoundData)
         "shuffle": "records" if many and loader.at_random else "files",
     }
     if loader.framework == "pytorch" and spent.samples:
+        if not many and spent.reads < READS_OF_A_WHOLE_FILE * spent.samples:
+            keys["read_size"] = min(max(1 << 20, 1 << int(2 * sample_bytes).bit_length()), 1 << 26)
         keys["sample_cpu_time"] = float(f"{spent.cpu_s / spent.samples:.3g}")
     else:
         guesses.append(

@@ -16,6 +16,7 @@ from .process import this_process
 from .steps import MOST_STREAMS, rows_of
 
 FIGURES = ("wall_s", "cpu_s", "queued_s", "bytes", "reads", "device_bytes")
+OWN_READS = 2  # of the counters, in each batch
 
 _fetching = threading.local()
 _auditing: list[bool] = []
@@ -57,11 +58,12 @@ def _words_of(path: str) -> list[bytes]:
 
 
 def _counters(in_worker: bool) -> list[float]:
-    """Returns FIGURES so far. A worker does nothing else, so all its threads count."""
-    io = _words_of("/proc/self/io" if in_worker else "/proc/thread-self/io")
+    """Returns FIGURES so far. All of a worker's threads count, but not the calls by which they hand batches over."""
+    own = _words_of("/proc/thread-self/io")
+    io = _words_of("/proc/self/io") if in_worker else own
     queued_s = int(_words_of("/proc/thread-self/schedstat")[1]) / 1e9
     cpu_s = time.process_time() if in_worker else time.thread_time()
-    return [time.perf_counter(), cpu_s, queued_s, int(io[1]), int(io[5]), int(io[9])]
+    return [time.perf_counter(), cpu_s, queued_s, int(io[1]), int(own[5]), int(io[9])]
 
 
 def _keep_darshan_log() -> None:
@@ -92,6 +94,7 @@ def _after(fetcher: Any, before: list[float], indices: Any, batch: Any) -> None:
         totals = fetches.setdefault(dataset, dict.fromkeys(["samples", *FIGURES], 0))
         for name, now, then in zip(FIGURES, _counters(in_worker), before):
             totals[name] += now - then
+        totals["reads"] = max(0, totals["reads"] - OWN_READS - in_worker)
         totals["samples"] += len(indices) if fetcher.auto_collation else rows_of(batch) or 1
 
 
