@@ -13,6 +13,17 @@ FAR_FASTER = 1.6  # than the run, for a part that is no limit, nor close to bein
 PROMISING = 1.1  # a gain in reading alone, for which a remedy is tried with steps
 
 
+def _rate_of_the_reading(plan: ExperimentsPlan) -> float:
+    """Returns the run's rate, less the stated time in which its workers did other things than read.
+
+    If that is most of their time, the reading is not what needs explaining.
+    """
+    settings, sample_s = plan.settings, plan.ranks / plan.run_samples_per_s
+    step_s = 0 if settings.prefetch else (settings.step_s or 0) / settings.batch_size
+    reading_s = sample_s - step_s - settings.sample_cpu_s / settings.read_threads
+    return plan.ranks / (reading_s if reading_s > (sample_s - step_s) / 3 > 0 else sample_s)
+
+
 def _run_all(context: Context) -> None:
     """The most telling come first, since time or cold data may run out."""
     run_rate, memory, reading = context.plan.run_samples_per_s, FromMemory(context), Reading(context)
@@ -23,7 +34,7 @@ def _run_all(context: Context) -> None:
         if (cached := context.add(memory.cached())).samples_per_s > 2 * FAR_FASTER * run_rate:
             break
     reading.control()
-    if context.result("reads_only").samples_per_s > FAR_FASTER * run_rate:
+    if context.result("reads_only").samples_per_s > FAR_FASTER * _rate_of_the_reading(context.plan):
         if cached.samples_per_s > FAR_FASTER * run_rate:
             remedies.more_prefetch()
         remedies.more_threads()
