@@ -4,7 +4,7 @@ from stoker.errors import SetupError
 from stoker.job.options import Options
 from stoker.job.settings import settings_for
 from stoker.site import Site, expand
-from stoker.storage import load_checked_site
+from stoker.storage import load_checked_site, storage_named
 from stoker.workload import SHIPPED, load_workload
 from tests.support import ROOT
 
@@ -89,3 +89,22 @@ def test_a_step_time_scales_with_the_batch_and_is_never_invented():
     assert settings_for(Options(step_time=0), Site(), load_workload("trivial"), 1).step_s == 0
     with pytest.raises(SetupError, match="no step time is published for unet3d on 'v100'"):
         settings_for(Options(gpu="v100"), Site(), load_workload("unet3d"), 1)
+
+
+@pytest.mark.parametrize(("typed", "major"), [("7.4", "7"), ("7.4.7", "7"), ("v8.1", "8")])
+def test_beeonds_version_is_taken_as_its_package_gives_it(tmp_path, typed, major):
+    (path := tmp_path / "site.yaml").write_text(
+        f"storages: {{b: {{kind: beeond, adopt: /b, version: {typed}}}}}"
+    )
+    assert storage_named(load_checked_site(str(path)), "b").version == major
+
+
+def test_a_batch_whose_step_would_pass_the_limit_is_refused():
+    with pytest.raises(SetupError, match="would take 9.33 min, over the limit of 60 s"):
+        settings_for(Options(batch_size=10**6), Site(), load_workload("resnet50"), 1)
+
+
+def test_a_file_of_too_many_values_is_refused_before_it_is_parsed_whole(tmp_path):
+    (path := tmp_path / "site.yaml").write_text("a: [" + "1," * 400_000 + "} this is no YAML")
+    with pytest.raises(SetupError, match="over the limit of 50,000 values"):
+        load_checked_site(str(path))

@@ -1,8 +1,8 @@
 """Holds the small pieces of English that several analyses need."""
 
-import re
 from collections.abc import Callable, Sequence
 
+from stoker.log import printable as printable
 from stoker.record import Limit
 
 CAUSES: dict[Limit, str] = {
@@ -18,12 +18,6 @@ CAUSES: dict[Limit, str] = {
     "client": "the reader's CPU",
     "unknown": "an unknown cause",
 }
-# Control characters can command a terminal and break XML; lone surrogates come from names that are not UTF-8.
-_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-
-
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:

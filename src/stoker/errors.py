@@ -17,3 +17,10 @@ class SetupError(StokerError):
 
 class Cancelled(StokerError):
     """A signal ended the job."""
+
+
+def in_words(error: Exception) -> str:
+    """Returns an error's message, without the number and the quotes that Python gives the system's errors."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)

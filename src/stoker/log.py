@@ -1,6 +1,7 @@
 """Prints progress messages. They go to standard error, which leaves standard output to the results."""
 
 import os
+import re
 import sys
 import threading
 import time
@@ -12,6 +13,15 @@ PROGRESS_EVERY_S = 15
 MAX_SILENCE_S = 20
 
 _last_message_at = 0.0
+# Control characters can command a terminal and break XML; lone surrogates come from names that are not UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Escapes what cannot be shown. A byte of a name that is not UTF-8 becomes such as \\xe9."""
+    return _UNPRINTABLE.sub(
+        lambda match: match[0].encode("unicode_escape").decode().replace("\\udc", "\\x"), text
+    )
 
 
 def write_line(text: str, stream: TextIO) -> None:
@@ -26,7 +36,7 @@ def write_line(text: str, stream: TextIO) -> None:
 def say(text: str) -> None:
     global _last_message_at
     _last_message_at = time.monotonic()
-    write_line(f"[{time.strftime('%H:%M:%S')}] {text}", sys.stderr)
+    write_line(f"[{time.strftime('%H:%M:%S')}] {printable(text)}", sys.stderr)
 
 
 @contextmanager

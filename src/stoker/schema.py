@@ -2,13 +2,16 @@
 
 import difflib
 import itertools
+import json
 import shlex
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from stoker import units
 from stoker.errors import SetupError
@@ -16,6 +19,7 @@ from stoker.errors import SetupError
 MAX_CONFIG_BYTES = 1 << 20
 MAX_CONFIG_VALUES = 50_000  # counted after YAML aliases are expanded
 MAX_CONFIG_DEPTH = 20
+_TOO_MANY = f"over the limit of {MAX_CONFIG_VALUES:,} values nested {MAX_CONFIG_DEPTH} deep"
 
 
 def _words(value: object) -> object:
@@ -38,6 +42,10 @@ def choices(wrong: str, valid: Iterable[str]) -> str:
     return (f"did you mean '{close[0]}'? " if close else "") + f"Valid: {', '.join(names) or '(none)'}"
 
 
+def _as_json(value: object) -> object:
+    return str(value) if isinstance(value, Path) else to_jsonable_python(value)
+
+
 class Frozen(BaseModel):
     """Data that Stoker writes. Keys that a later version added are ignored."""
 
@@ -49,6 +57,23 @@ class Frozen(BaseModel):
             raise TypeError(f"{type(self).__name__} has no field {', '.join(sorted(unknown))}")
         stated = {name: value for name, value in self if name in self.model_fields_set}
         return self.model_validate(stated | changes)
+
+    # A path that is not UTF-8 holds lone surrogates. Python's own JSON carries those, and pydantic's does not.
+    def model_dump_json(self, *, indent: int | None = None, **options: Any) -> str:
+        try:
+            return super().model_dump_json(indent=indent, **options)
+        except PydanticSerializationError:
+            return json.dumps(self.model_dump(**options), indent=indent, default=_as_json)
+
+    @classmethod
+    def model_validate_json(cls, json_data: str | bytes | bytearray, **options: Any) -> Self:
+        try:
+            return super().model_validate_json(json_data, **options)
+        except ValidationError as error:
+            if error.errors()[0]["type"] == "json_invalid":
+                with suppress(json.JSONDecodeError, UnicodeError, RecursionError):
+                    return cls.model_validate(json.loads(json_data))
+            raise
 
 
 class Config(Frozen):
@@ -83,7 +108,7 @@ def validate(model: type[M], data: object, where: str) -> M:
 def _plain(node: yaml.Node, counter: Iterator[int], depth: int = 0) -> Any:
     """Converts YAML's nodes. Scalars stay text, so that the schema decides what 01:30:00, 1e3 or no mean."""
     if next(counter) > MAX_CONFIG_VALUES or depth > MAX_CONFIG_DEPTH:
-        raise ValueError(f"over the limit of {MAX_CONFIG_VALUES:,} values nested {MAX_CONFIG_DEPTH} deep")
+        raise ValueError(_TOO_MANY)
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag.endswith(":null") else node.value
     if isinstance(node, yaml.SequenceNode):
@@ -99,6 +124,17 @@ def _plain(node: yaml.Node, counter: Iterator[int], depth: int = 0) -> Any:
     return {key: value for key, value in {**merged, **mapping}.items() if value is not None}
 
 
+def _require_small(content: bytes) -> None:
+    """Counts with libyaml, since the parser in Python, whose errors are clearer, takes many seconds for a megabyte."""
+    values = depth = 0
+    with suppress(yaml.YAMLError):
+        for event in yaml.parse(content, yaml.CSafeLoader):
+            values += isinstance(event, yaml.NodeEvent)
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if values > 2 * MAX_CONFIG_VALUES or depth > MAX_CONFIG_DEPTH + 1:  # keys are counted too
+                raise ValueError(_TOO_MANY)
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     """Returns the file's keys, less those with no value."""
     try:
@@ -106,6 +142,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
             content = file.read(MAX_CONFIG_BYTES + 1)
         if len(content) > MAX_CONFIG_BYTES:
             raise ValueError("over the limit of 1 MiB for a config file")
+        _require_small(content)
         node = yaml.compose(content, yaml.SafeLoader)
         if not isinstance(node, yaml.MappingNode):
             raise ValueError("expected lines of the form 'key: value'")

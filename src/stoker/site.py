@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
+from stoker import SHIPPED
 from stoker.errors import SetupError
 from stoker.schema import Command, Config, Count, Rate, Seconds, Size, choices, read_yaml, validate
 
@@ -115,7 +116,8 @@ def site_file(name: str | None) -> Path | None:
     name = name or os.environ.get("STOKER_SITE")
     if not name:
         return None
-    known = {path.stem: path for path in sorted(Path("site-configs").glob("*.yaml"))}
+    paths = [SHIPPED / "site-configs/sandbox.yaml", *sorted(Path("site-configs").glob("*.yaml"))]
+    known = {path.stem: path for path in paths}
     if Path(name).is_file():
         return Path(name).absolute()
     if name in known:

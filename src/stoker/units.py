@@ -5,7 +5,17 @@ import re
 
 _QUANTITY = re.compile(r"(\d+\.?\d*(?:[eE][-+]?\d+)?|\.\d+)\s*(.*)")
 _SIZE_UNIT = re.compile(r"(?:([kmgtp])(i?))?(b|bytes?|bits?)?", re.IGNORECASE)
-_SECONDS = {"": 1, "ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_TIME_UNITS = {
+    "us µs": 1e-6,
+    "ms msec millisecond milliseconds": 1e-3,
+    "s sec secs second seconds": 1,
+    "m min mins minute minutes": 60,
+    "h hr hrs hour hours": 3600,
+    "d day days": 86400,
+}
+_SECONDS = {"": 1.0} | {name: seconds for names, seconds in _TIME_UNITS.items() for name in names.split()}
+_TIME_EXAMPLES = "90s, 3.5ms, 1h30m, 30:00 or 01:30:00"
+MAX_BYTES = 10**18
 
 
 def _split(value: object, example: str) -> tuple[float, str]:
@@ -29,24 +39,51 @@ def _bytes_in(unit: str) -> float:
     return scale / 8 if base.lower().startswith("bit") else scale
 
 
+def _within_limit(size_bytes: float, value: object, per: str = "") -> float:
+    if size_bytes > MAX_BYTES:
+        raise ValueError(f"'{value}' is over the limit of {format_size(MAX_BYTES)}{per}")
+    return size_bytes
+
+
 def parse_size(value: object) -> int:
     number, unit = _split(value, "100kB or 256KiB")
-    return round(number * _bytes_in(unit))
+    return round(_within_limit(number * _bytes_in(unit), value))
 
 
 def parse_rate(value: object) -> float:
     number, unit = _split(value, "2.5GB/s or 11Gbit/s")
-    return number * _bytes_in(re.sub(r"\s*/\s*s(ec)?$", "", re.sub(r"bps$", "bit", unit)).removesuffix("ps"))
+    unit = re.sub(
+        r"\s*/\s*s(ec(ond)?)?$", "", re.sub(r"bps$", "bit", unit), flags=re.IGNORECASE
+    ).removesuffix("ps")
+    if re.fullmatch("[kmgtp]b", unit, re.IGNORECASE) and unit.endswith("b"):
+        amount = f"{number:g}{unit[0].upper().replace('K', 'k')}"
+        raise ValueError(f"'{value}' may mean bits or bytes: write {amount}bit/s or {amount}B/s")
+    return _within_limit(number * _bytes_in(unit), value, "/s")
+
+
+def _as_slurm_reads(text: str) -> float | None:
+    """Reads MM:SS, HH:MM:SS, D-HH, D-HH:MM and D-HH:MM:SS."""
+    if not (found := re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::[0-9]?\d){0,2})", text)) or text.isdigit():
+        return None
+    parts = [int(part) for part in found[2].split(":")]
+    hours, minutes, seconds = [*parts, 0, 0][:3] if found[1] else [0, *parts][-3:]
+    return float(((int(found[1] or 0) * 24 + hours) * 60 + minutes) * 60 + seconds)
 
 
 def parse_seconds(value: object) -> float:
-    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", str(value).strip()):
-        days, hours, minutes, seconds = (int(part) for part in clock.groups("0"))
-        return float(((days * 24 + hours) * 60 + minutes) * 60 + seconds)
-    number, unit = _split(value, "90, 3.5ms, 10min or 01:30:00")
-    if unit not in _SECONDS:
-        raise ValueError(f"cannot read '{value}': expected something like 90, 3.5ms, 10min or 01:30:00")
-    return number * _SECONDS[unit]
+    text = str(value).strip().lower()
+    if (seconds := _as_slurm_reads(text)) is not None:
+        return seconds
+    compound = re.fullmatch(r"(?:[\d.]+\s*[a-df-z][a-z]*\s*){2,5}", text)
+    parts = [
+        _split(part, _TIME_EXAMPLES)
+        for part in (re.findall(r"[\d.]+\s*[a-z]+", text) if compound else [text])
+    ]
+    if any(unit not in _SECONDS for _, unit in parts):
+        raise ValueError(f"cannot read '{value}' as a time: write it like {_TIME_EXAMPLES}")
+    if not math.isfinite(seconds := sum(number * _SECONDS[unit] for number, unit in parts)):
+        raise ValueError(f"'{value}' is too long a time")
+    return seconds
 
 
 def parse_count(value: object) -> int:

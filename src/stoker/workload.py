@@ -18,6 +18,7 @@ LoaderName = Literal["tensorflow", "pytorch"]
 Framework = Literal["tensorflow", "pytorch"]
 
 SEQUENCE_LENGTH = 4096
+MAX_STEP_S = 60  # of an emulated step
 OWN_GPU = "own"  # the key in `step_times` of a job's own GPU, which needs no --gpu
 
 

@@ -13,6 +13,8 @@ PYDARSHAN = Path(importlib.util.find_spec("darshan").origin).parent
 EXAMPLES = PYDARSHAN / "examples/example_logs"
 
 _POSIX, _DXT = 1, 10
+# Each module's number, its version, and the bytes that follow its counters.
+_OTHERS = {"MPI-IO": (2, 3, 0), "STDIO": (9, 2, 0), "DFS": (16, 1, 32), "DAOS": (17, 1, 48)}
 _HEADER_BYTES = 32 + 65 * 16 + 64 * 4
 _SIZE_EDGES = [100, 1 << 10, 10 << 10, 100 << 10, 1 << 20, 4 << 20, 10 << 20, 100 << 20, 1 << 30]
 
@@ -53,6 +55,17 @@ def _posix(rows):
         yield layout.pack(_id(row["path"]), row["rank"], *(row.get(name, 0) for name in counters + times))
 
 
+def _other(module, rows):
+    from darshan.backend.cffi_backend import counter_names, fcounter_names
+
+    counters, times = counter_names(module), fcounter_names(module)
+    layout = struct.Struct(f"<Qq{len(counters)}q{len(times)}d{_OTHERS[module][2]}x")
+    return [
+        layout.pack(_id(row["path"]), row["rank"], *(row.get(name, 0) for name in counters + times))
+        for row in rows
+    ]
+
+
 def _dxt(rows, ranks_a_node):
     """A segment for each read."""
     for row in rows:
@@ -68,14 +81,26 @@ def _dxt(rows, ranks_a_node):
 
 
 def write_log(
-    path, ranks, rows, *, start=1_780_000_000, run_s=100, partial=False, dxt=False, command="train.py"
+    path,
+    ranks,
+    rows,
+    *,
+    start=1_780_000_000,
+    run_s=100,
+    partial=False,
+    dxt=False,
+    command="train.py",
+    parent=None,
+    others=None,
 ):
-    job = struct.pack("<7q1024s", 0, start, 0, start + run_s, 0, ranks, 1, b"lib_ver=3.5.0\n")
-    paths = dict.fromkeys(row["path"] for row in rows)
+    others, metadata = others or {}, "lib_ver=3.5.0\n" + (f"fork_parent={parent}\n" if parent else "")
+    job = struct.pack("<7q1024s", 0, start, 0, start + run_s, 0, ranks, 1, metadata.encode())
+    paths = dict.fromkeys(row["path"] for some in [rows, *others.values()] for row in some)
     regions = {
         "job": [job, f"{command}\next4\t/\0".encode()],
         "names": [struct.pack("<Q", _id(name)) + name.encode() + b"\0" for name in paths],
         _POSIX: _posix(rows),
+        **{_OTHERS[module][0]: _other(module, others[module]) for module in _OTHERS if module in others},
         **({_DXT: _dxt(rows, 2)} if dxt else {}),
     }
     body, spans = b"", {}
@@ -85,6 +110,7 @@ def write_log(
         body += packed
     header = struct.pack("<8sqqQ", b"3.41", 6567223, 0, partial << _POSIX)
     header += b"".join(spans.get(name, bytes(16)) for name in ["names", *range(64)])
-    header += struct.pack("<64I", *({_POSIX: 4, _DXT: dxt}.get(module, 0) for module in range(64)))
+    versions = {_POSIX: 4, _DXT: dxt} | dict(_OTHERS[module][:2] for module in others)
+    header += struct.pack("<64I", *(versions.get(module, 0) for module in range(64)))
     Path(path).write_bytes(header + body)
     return Path(path)

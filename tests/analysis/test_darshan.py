@@ -9,12 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stoker.workload import load_workload
 from stoker_analysis.darshan import summarize
 from stoker_analysis.darshan.child import summary_of
 from stoker_analysis.darshan.summary import SummaryRequest
 from stoker_analysis.darshan.timeline import spread
 from tests.analysis import records
 from tests.analysis.logs import EXAMPLES, PYDARSHAN, REAL, reading, write_log
+from tests.support import stoker
 
 TRUTH = json.loads((REAL / "truth.json").read_text())
 MB = 10**6
@@ -53,9 +55,16 @@ def test_totals_are_what_the_job_really_read(read, name):
 def test_times_are_pydarshans(read, log):
     found = read(log)
     with darshan.DarshanReport(str(log)) as peer:
-        times = peer.records["POSIX"].to_df()["fcounters"].sum()
+        times = {
+            module: peer.records[module].to_df()["fcounters"].sum()
+            for module in ("POSIX", "STDIO")
+            if module in peer.modules
+        }
     assert [found.read_s, found.write_s, found.metadata_s] == pytest.approx(
-        [times[f"POSIX_F_{name}_TIME"] for name in ("READ", "WRITE", "META")]
+        [
+            sum(of[f"{module}_F_{name}_TIME"] for module, of in times.items())
+            for name in ("READ", "WRITE", "META")
+        ]
     )
 
 
@@ -63,10 +72,10 @@ def test_times_are_pydarshans(read, log):
     ("name", "totals"),
     [
         ("example", (2048, 1, 2049, 0, 0, 2199023259968)),
-        ("sample-badost", (2048, 2048, 2048, 0, 0, 549755813888)),
-        ("dxt", (1, 214, 264, 6126, 22517726, 13021781)),
+        ("sample-badost", (2048, 2049, 4096, 34816, 1654784, 549755813888)),
+        ("dxt", (1, 215, 265, 6165, 22519602, 13021781)),
         ("ior_hdf5_example", (4, 1, 22, 36, 4202504, 4195800)),
-        ("noposix", (512, None, None, None, None, None)),
+        ("noposix", (512, 1, 512, 199687, 1812408359, 0)),
     ],
 )
 def test_totals_of_older_formats_are_pydarshans(read, name, totals):
@@ -302,3 +311,89 @@ def test_a_runs_log_is_set_beside_its_own_count(tmp_path, cli):
     assert [node["name"] for node in first["darshan"]["by_node"]] == ["node0"]
     assert second["darshan"] is None and str(lost) in second["darshan_note"]
     assert second["samples_per_s"] == 1000
+
+
+def moving(path, module, size, rank=0, **counters):
+    prefix = module.replace("-", "")
+    counters = {
+        "BYTES_READ": size,
+        "F_READ_TIME": 1,
+        "F_READ_START_TIMESTAMP": 1,
+        "F_READ_END_TIMESTAMP": 2,
+    } | counters
+    return {"path": path, "rank": rank} | {f"{prefix}_{name}": value for name, value in counters.items()}
+
+
+@pytest.mark.parametrize(
+    ("posix", "others", "counted"),
+    [
+        (
+            [],
+            {
+                "MPI-IO": [moving("/dfs/a", "MPI-IO", 9 * MB)],
+                "DFS": [moving("oid-1", "DFS", 9 * MB, READS=9)],
+                "DAOS": [
+                    moving("oid-1", "DAOS", 9 * MB, ARRAY_READS=9),
+                    moving("root", "DAOS", 440, OBJ_FETCHES=5),
+                    moving("oid-2", "DAOS", 2 * MB, KV_GETS=2),
+                ],
+            },
+            {"DFS": 9 * MB, "DAOS": 2 * MB},
+        ),
+        ([reading("/dfuse/a", 0, 9 * MB)], {"DFS": [moving("oid-1", "DFS", 9 * MB)]}, {"POSIX": 9 * MB}),
+        (
+            [reading("/a", 0, 9 * MB)],
+            {
+                "MPI-IO": [moving("/a", "MPI-IO", 9 * MB), moving("/pvfs/b", "MPI-IO", 3 * MB)],
+                "STDIO": [moving("/c", "STDIO", MB, READS=50_000, OPENS=1)],
+            },
+            {"POSIX": 9 * MB, "STDIO": MB, "MPI-IO": 3 * MB},
+        ),
+    ],
+)
+def test_each_module_that_carries_data_is_counted_once(made, posix, others, counted):
+    found = made(1, posix, others=others)
+    assert (found.bytes_by_module, found.bytes_read, found.topics) == (counted, sum(counted.values()), [])
+    assert sum(found.timeline.read_bytes_per_s) * found.timeline.slice_s == pytest.approx(found.bytes_read)
+
+
+SPAWNED = "python3 -c from multiprocessing.spawn import spawn_main; spawn_main(pipe_handle=38) --multiprocessing-fork"
+TRACKER = "python3 -c from multiprocessing.resource_tracker import main;main(33)"
+
+
+@pytest.mark.parametrize(
+    "processes",
+    [
+        [("python3 train.py", None)] * 4 + [(TRACKER, None)] * 4 + [(SPAWNED, None)] * 16,
+        [("python3 /bin/torchrun train.py", None)]
+        + [("python3 train.py", None)] * 4
+        + [("python3 train.py", 100 + number % 4) for number in range(19)],
+        [("python3 main.py", None)] + [(SPAWNED, None)] * 4 + [(SPAWNED, 100 + n % 4) for n in range(19)],
+    ],
+    ids=["spawned workers", "torchrun and forked workers", "spawned ranks"],
+)
+def test_a_loaders_workers_are_processes_and_not_ranks(tmp_path, read, processes):
+    logs = [
+        write_log(
+            tmp_path / f"{n}.darshan", 1, [reading(f"/data/{n}", 0, 2 * MB)], command=command, parent=parent
+        )
+        for n, (command, parent) in enumerate(processes)
+    ]
+    found = read(*logs)
+    assert (found.ranks, found.processes, found.bytes_read, found.data.readers) == (4, 24, 48 * MB, 4)
+    assert stoker("report", tmp_path).stdout.count("4 ranks (24 processes") == 1
+
+
+def test_a_workload_is_derived_from_logs_and_runs(tmp_path):
+    rows = [reading(f"/data/{n}.tfrecord", n % 2, 100 * MB, seconds=10) for n in range(2)]
+    log, workload = write_log(tmp_path / "job.darshan", 2, rows), tmp_path / "job.yaml"
+    assert "Guessed: The size of a sample" in stoker("report", log, "--write-workload", workload).stderr
+    found = load_workload(str(workload))
+    rate = found.batch_size * found.sample_bytes / found.step_times["own"].seconds
+    assert (found.format, rate) == ("tfrecord", pytest.approx(10 * MB, rel=0.01))
+    assert (
+        "5.12 GB/s"
+        in stoker("plan", "--workload", workload, "--gpus=512", "--bandwidth=1GB/s", status=None).stdout
+    )
+    refused = stoker("report", write_log(log, 2, []), "--write-workload", workload, status=2)
+    assert "no reading of data files" in refused.stderr

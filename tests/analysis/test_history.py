@@ -175,6 +175,14 @@ def test_a_lasting_drop_alarms_until_it_is_accepted(check):
     assert states(check(nightly([550]), alarm=True)) == ["drop", "drop"]
 
 
+@pytest.mark.parametrize(("accepted_in", "checked"), [(".", "nightly"), ("nightly", ".")])
+def test_a_change_that_was_accepted_holds_for_the_nightly_job_too(cli, results, accepted_in, checked):
+    saved(results / "nightly", *nightly([*STEADY, 700, 700]))
+    assert "dropped 30%" in cli("check", results / checked, status=3).out
+    cli("check", results / accepted_in, "--accept")
+    assert "No alarm" in cli("check", results / checked).out
+
+
 @pytest.mark.parametrize("content", [b"", b'{"status": "ok", "sta', b"\xff\x00\xfe", b'{"format": 2}', b"[]"])
 def test_an_unreadable_record_is_reported_and_skipped(cli, results, content):
     folders = saved(results, *nightly([*STEADY, 1000, 1000]))

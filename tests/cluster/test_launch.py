@@ -188,17 +188,21 @@ def test_slurms_uneven_task_counts():
 
 
 @pytest.mark.parametrize(
-    ("gres", "gpus", "kind"),
+    ("gres", "gpus", "kind", "others"),
     [
-        ("(null)", 0, ""),
-        ("gpu:8", 8, ""),
-        ("gpu:a100:4(S:0-1),mps:400", 4, "a100"),
-        ("tmp:9,gpu:2080:2,gpu:t4:1", 3, "2080"),
+        ("(null)", 0, "", ""),
+        ("gpu:8", 8, "", ""),
+        ("gpu:a100:4(S:0-1),mps:400", 4, "a100", ""),
+        ("tmp:9,gpu:2080:2,gpu:t4:1", 2, "2080", "gpu:t4:1"),
+        ("gpu:h100:3(S:0),gpu:h100_2g.20gb:3(S:0)", 3, "h100", "gpu:h100_2g.20gb:3"),
+        ("gpu:1g.5gb:7(S:0,2),gpu:a100:1(S:0,2),shard:a100:32", 1, "a100", "gpu:1g.5gb:7"),
+        ("gpu:a100:2(S:0),gpu:a100:no_consume:2(S:1),bandwidth:lustre:4G", 4, "a100", ""),
+        ("gpu:tesla,gpumem:80G", 1, "tesla", ""),
     ],
 )
-def test_sinfos_gpus(gres, gpus, kind):
+def test_sinfos_gpus(gres, gpus, kind, others):
     assert parse_sinfo(f"gpu*|12|{gres}|ib,BEEOND\n") == [
-        NodeGroup("gpu", True, 12, gpus, kind, ["ib", "BEEOND"])
+        NodeGroup("gpu", True, 12, gpus, kind, ["ib", "BEEOND"], others)
     ]
 
 

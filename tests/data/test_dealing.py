@@ -102,7 +102,7 @@ def test_gzipped_files_are_dealt_whole_and_cannot_be_shared(tmp_path):
     assert [[extent.name for extent in deal_of(tmp_path, 3).share(rank)] for rank in range(3)] == [
         [f"part-{rank}.tfrecord"] for rank in range(3)
     ]
-    with pytest.raises(TooLittleData, match="ranks cannot share one: part-0.tfrecord is gzipped"):
+    with pytest.raises(TooLittleData, match="ranks cannot share one: part-0.tfrecord is compressed"):
         deal_of(tmp_path, 4)
 
 

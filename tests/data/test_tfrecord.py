@@ -69,7 +69,7 @@ def test_a_record_whose_length_looks_like_gzip_is_not_gzip():
 
 
 def test_a_truncated_gzip_file_fails_even_between_records():
-    with pytest.raises(Corrupt, match="gzip stream is truncated"):
+    with pytest.raises(Corrupt, match="compressed stream is truncated"):
         parse(gzip.compress(tfrecord.frame(b"x"))[:-4])
 
 

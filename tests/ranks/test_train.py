@@ -1,9 +1,14 @@
 """Real TensorFlow and Horovod, on the CPU."""
 
+import io
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image
 
+from stoker.data import example
+from stoker.data.formats.tfrecord import frame
 from stoker.job.options import Options
 from stoker.job.settings import settings_for
 from stoker.site import Site
@@ -79,3 +84,24 @@ def test_tensorflows_start_has_a_limit_of_its_own(shards, tmp_path):
         tmp_path / "out", "--mode=train", "--data", shards, "--site", tmp_path / "site.yaml", status=1
     )
     assert "the framework did not start in 0.1 s (timeouts.framework_start)" in record.error
+
+
+@pytest.mark.parametrize("framework", ["tensorflow", "pytorch"])
+def test_records_with_the_keys_of_tensorflow_datasets_train(tmp_path, framework):
+    def record(label):
+        Image.new("RGB", (20, 20), (250 * label,) * 3).save(image := io.BytesIO(), "JPEG")
+        return frame(example.encode({"file_name": b"a.JPEG", "image": image.getvalue(), "label": label}))
+
+    (data := tmp_path / "data").mkdir()
+    (data / "pets-train.tfrecord-00000-of-00001").write_bytes(zlib.compress((record(0) + record(1)) * 16))
+    flags = ["--workload=trivial", "--epochs=4", "--batch-size=4", "--image-size=16", "--no-experiments"]
+    epochs = run(
+        tmp_path / "out",
+        "--mode=train",
+        f"--framework={framework}",
+        "--data",
+        data,
+        "--read-threads=1",
+        *flags,
+    ).measurement.epochs
+    assert [epoch.samples for epoch in epochs] == [32] * 4 and epochs[-1].loss < epochs[0].loss

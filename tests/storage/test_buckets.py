@@ -11,6 +11,7 @@ import pytest
 from stoker.data.source import Place, Repeatable, connect, place_of
 from stoker.data.sources import credentials, objects
 from stoker.errors import SetupError
+from stoker.log import printable
 from stoker.storage import urls
 from tests.storage.rig import FILES, SAMPLES
 from tests.support import report, run, servers, stoker
@@ -294,3 +295,43 @@ def test_fake_gcs_server_is_read_in_place(rig):
     with servers.gcs(rig.data) as server:
         record = rig.served(server).run(data=f"{server.url}/data", read_size="32KiB")
     assert (record.dataset.files, record.measurement.samples, record.staging) == (FILES, SAMPLES, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("AWS_ENDPOINT_URL", lambda value: value.removeprefix("http://"), "is not a server's address"),
+        ("AWS_ACCESS_KEY_ID", lambda value: f"{value}\r", "holds a carriage return"),
+        ("AWS_SECRET_ACCESS_KEY", lambda value: f"{value}\r", "holds a carriage return"),
+        ("AWS_REGION", lambda _: "us east", "holds a space"),
+    ],
+)
+def test_a_setting_that_would_make_the_library_panic_is_refused_by_name(tmp_path, s3, name, change, cause):
+    variables = s3.environment | {name: change(s3.environment.get(name))}
+    for words in (["run", "--out", tmp_path / "out", "--data"], ["data", "check"]):
+        said = stoker(*words, s3.url, env=variables, status=2, timeout=60).stderr
+        assert f"{name} {cause}" in said and SECRET_KEY not in said
+
+
+def test_a_password_in_the_endpoint_reaches_no_result_whether_the_server_answers_or_not(rig, tmp_path, s3):
+    url, [closed] = s3.upload(rig.data), servers.free_ports(1)
+    (site := tmp_path / "brief.yaml").write_text(
+        f"storages: {{b: {{kind: s3, url: '{s3.url}', retry_for: 1s}}}}"
+    )
+    for status, address in [(0, s3.keys["endpoint"]), (2, f"http://127.0.0.1:{closed}")]:
+        variables = s3.environment | {"AWS_ENDPOINT_URL": address.replace("//", "//me:hunter2@")}
+        flags = ["--site", site, "--data", url, "--step-time=0", "--out", out := tmp_path / f"out-{status}"]
+        done = stoker("run", *flags, env=variables, status=status)
+        written = "".join(path.read_text(errors="replace") for path in out.rglob("*") if path.is_file())
+        assert address in written and "hunter2" not in written + done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("key", ["logs//1.txt", "a\tb.txt"])
+def test_a_key_that_the_library_refuses_is_skipped_and_named(rig, s3, key):
+    """The server would tidy such a key, so the relay renames one in its listings."""
+    url = s3.upload(rig.data)
+    s3.put(f"{place_of(url).path}/ODD", b"x")
+    with flaky(s3, share=0) as front:
+        front.edit = lambda body: body.replace(b"ODD</Key>", f"{key}</Key>".encode())
+        said = stoker("data", "check", url, env=front.environment).stdout
+    assert f"sound. {SAMPLES:,} samples" in said and f"cannot be read: {printable(key)}" in said

@@ -396,7 +396,7 @@ class _Relay(BaseHTTPRequestHandler):
             behind = http.client.HTTPConnection(front.behind, timeout=60)
             behind.request(self.command, self.path, body, dict(self.headers))  # the signature covers Host
             reply = behind.getresponse()
-            self.answer(reply.status, reply.getheaders(), reply.read(), fault)
+            self.answer(reply.status, reply.getheaders(), front.edit(reply.read()), fault)
             behind.close()
 
     def answer(self, status, headers, body, fault=None):
@@ -420,6 +420,7 @@ class Front:
     def __init__(self, server, endpoint, fault):
         self.behind = server.keys["endpoint"].removeprefix("http://")
         self.fault, self.requests, self.refused = fault, 0, 0
+        self.edit = lambda body: body  # of each reply
         self.closed, self._lock = threading.Event(), threading.Lock()
         self._server = replace(server, environment=_s3_environment(endpoint), keys={"endpoint": endpoint})
 

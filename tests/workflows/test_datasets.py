@@ -13,7 +13,7 @@ from PIL import Image
 from stoker.data import example, manifest
 from stoker.data.formats import tfrecord
 from stoker.workflows import datasets
-from stoker.workflows.make_options import MakeOptions
+from stoker.workflows.make_options import CheckOptions, MakeOptions
 from tests.support import ROOT, stoker
 
 
@@ -27,7 +27,7 @@ def contents(folder):
 def test_samples_are_valid_of_the_right_size_and_incompressible(tmp_path, workload, per_file):
     options = MakeOptions(workload=workload, files=24, samples_per_file=per_file, sample_size=30_000, ranks=1)
     datasets.make(tmp_path, options)
-    checked = datasets.check(str(tmp_path), None, decode=workload.startswith("resnet"))
+    checked = datasets.check(str(tmp_path), CheckOptions(decode=workload.startswith("resnet")))
     assert (checked.files, checked.samples) == (24, 24 * per_file)
     assert checked.bytes / checked.samples == pytest.approx(30_000, rel=0.2)
     everything = b"".join(contents(tmp_path).values())
@@ -73,7 +73,7 @@ def test_packing_keeps_every_image_with_its_class_and_replicating_multiplies(tmp
 
 def test_a_manifest_of_format_1_still_opens():
     folder = ROOT / "tests/fixtures/dataset"  # as `stoker data make` wrote it; never regenerated
-    assert manifest.load(folder).bytes == datasets.check(str(folder), None, decode=True).bytes == 4300
+    assert manifest.load(folder).bytes == datasets.check(str(folder), CheckOptions(decode=True)).bytes == 4300
 
 
 def test_a_set_is_sized_from_the_nodes_memory(tmp_path):

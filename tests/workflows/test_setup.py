@@ -2,11 +2,11 @@
 
 import pytest
 
-from stoker.cluster.slurm import NodeGroup
+from stoker.cluster.slurm import NodeGroup, parse_sinfo
 from stoker.record import Mount
 from stoker.storage import load_checked_site
 from stoker.workflows.init import site_config
-from tests.support import ROOT, command, sandbox, write_shards
+from tests.support import ROOT, command, sandbox, stoker, write_shards
 
 
 def test_init_then_activate_then_doctor_then_a_job(tmp_path):
@@ -66,6 +66,22 @@ def test_the_first_config_holds_what_the_cluster_shows(tmp_path):
     assert site.slurm.gres == "gpu:4"
     kinds = {name: storage.kind for name, storage in site.storages.items()}
     assert kinds == {"my: scratch": "lustre", "local2": "folder", "local": "local", "beeond": "beeond"}
+
+
+def test_mig_slices_are_not_counted_as_gpus_and_jobs_ask_for_the_whole_ones(tmp_path):
+    [group] = parse_sinfo("gpu*|2|gpu:h100:3(S:0),gpu:h100_2g.20gb:3(S:0)|(null)")
+    (tmp_path / "site.yaml").write_text(text := site_config(group, ["pmix"], []))
+    site = load_checked_site(str(tmp_path / "site.yaml"))
+    assert (site.gpus.per_node, site.gpus.model, site.slurm.gres) == (3, "h100", "gpu:h100:3")
+    assert "Assumed: " in text and "(gpu:h100_2g.20gb:3) are not used" in text
+
+
+def test_the_sandboxs_site_is_found_in_a_folder_that_init_wrote(tmp_path):
+    script = (
+        "stoker init; source env/activate sandbox; rm site-configs/sandbox.yaml; stoker doctor --site sandbox"
+    )
+    said = stoker("sandbox", "--", "bash", "-ec", script, cwd=tmp_path, status=None).stdout
+    assert "Assumed: jobs run on nodes of the partition gpu" in said and "storage beeond" in said
 
 
 def test_activate_sets_the_path_and_slurms_variables_and_forgets_the_last_sites(tmp_path):

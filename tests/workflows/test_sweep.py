@@ -131,3 +131,20 @@ def test_a_cluster_that_limits_memory_and_submitted_jobs_still_runs_and_reports(
 def test_a_folder_that_is_no_sweep_or_is_in_use_is_refused(shards, tmp_path):
     assert "no readable sweep.json" in stoker("sweep", "--cancel", shards, status=2).stderr
     assert "is not empty" in stoker("sweep", "sandbox", "--out", shards, status=2).stderr
+
+
+def test_a_failure_of_squeue_is_explained_and_waiting_outlasts_one(shards, tmp_path):
+    plan = {"settings": {**QUICK, "data": str(shards)}, "matrix": {"nodes": [1]}}
+    script = """
+    stoker sweep plan.yaml --out sweep
+    mkdir bin; real=$(command -v squeue)
+    echo "#!/bin/sh
+    rm broken 2>/dev/null || exec $real \\"\\$@\\"
+    echo 'squeue: error: Socket timed out on send/recv operation' >&2; exit 1" >bin/squeue; chmod +x bin/squeue
+    touch broken; PATH=$PWD/bin:$PATH stoker sweep --status sweep 2>status || echo "exit $?" >>status
+    touch broken; PATH=$PWD/bin:$PATH stoker sweep --wait sweep
+    """
+    done = sandbox(script, tmp_path, files(tmp_path, {}, plan))
+    said = (tmp_path / "status").read_text()
+    assert "Slurm's squeue failed (Socket timed out on send/recv operation). " in said and "exit 1" in said
+    assert "will be asked again" in done.stderr and "1 ok" in done.stdout

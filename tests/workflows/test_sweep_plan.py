@@ -187,3 +187,9 @@ include: [{probe: files, threads: "1,4"}, {contract: example}]
 def test_a_mistake_in_a_probe_or_a_contract_stops_the_plan(jobs, point, message):
     with pytest.raises(SetupError, match=message):
         jobs(f"include: [{{storage: a, {point}}}]")
+
+
+def test_a_bare_time_limit_stays_seconds_with_a_warning(jobs, capsys):
+    for limit, minutes, warned in [("120", 2, True), ("30:00", 30, False), ("1h30m", 90, False)]:
+        [job] = jobs(f"settings: {{time_limit: '{limit}'}}\nmatrix: {{storage: a}}")
+        assert (job.minutes, "Write 120s or 120min" in capsys.readouterr().err) == (minutes, warned)

@@ -6,7 +6,7 @@ import numpy as np
 
 from stoker.units import format_number, format_seconds, format_size
 from stoker_analysis.darshan.job import DarshanJob
-from stoker_analysis.darshan.reader import SIZE_COUNTERS, Array
+from stoker_analysis.darshan.rows import SIZE_COUNTERS, Array, is_of
 from stoker_analysis.words import count, percent, some
 
 _MANY = 100
@@ -18,13 +18,13 @@ _NOTICEABLE_S = 0.02  # smaller differences are the scheduler's noise
 
 def _data(job: DarshanJob, counter: str) -> Array:
     """Returns a counter for every row, with zero for Python's own files."""
-    return np.where(job.is_code[job.file], 0, job.posix[counter])
+    return np.where(job.is_code[job.file], 0, job.rows[counter])
 
 
 def _sizes(job: DarshanJob) -> Array:
     """Returns how far each data file was read."""
     sizes = np.zeros(len(job.names))
-    reached = np.where(_data(job, "POSIX_BYTES_READ") > 0, job.posix["POSIX_MAX_BYTE_READ"] + 1, 0)
+    reached = np.where(_data(job, "POSIX_BYTES_READ") > 0, job.rows["POSIX_MAX_BYTE_READ"] + 1, 0)
     np.maximum.at(sizes, job.file, reached)
     return sizes
 
@@ -37,7 +37,7 @@ def _moved(job: DarshanJob) -> tuple[Array, Array]:
 
 def every_rank_reads_everything(job: DarshanJob) -> str | None:
     read, sizes = _data(job, "POSIX_BYTES_READ"), _sizes(job)
-    whole = (read > 0) & (read >= 0.9 * job.sharers * sizes[job.file])
+    whole = (sizes[job.file] > 0) & (read >= 0.9 * job.sharers * sizes[job.file])
     # Per-process logs include helpers that read no data.
     readers = int((job.by_rank(read) > 0).sum())
     repeated = job.by_file(whole * job.sharers) >= readers
@@ -66,8 +66,9 @@ def many_small_files(job: DarshanJob) -> str | None:
 def small_reads(job: DarshanJob) -> str | None:
     opens = _data(job, "POSIX_OPENS")
     at_the_end = np.minimum(opens, _data(job, SIZE_COUNTERS[0]))  # the read that finds the end of a file
-    read = _data(job, "POSIX_BYTES_READ")
-    reads = (_data(job, "POSIX_READS") - at_the_end).sum()
+    unbuffered = ~is_of(job.rows, "STDIO")
+    read = _data(job, "POSIX_BYTES_READ") * unbuffered
+    reads = (_data(job, "POSIX_READS") - at_the_end)[unbuffered].sum()
     if reads < max(_MANY, 4 * opens[read > 0].sum()) or not 0 < read.sum() / reads < _SMALL_READ_BYTES:
         return None
     return (
@@ -78,14 +79,17 @@ def small_reads(job: DarshanJob) -> str | None:
 
 def following_share(job: DarshanJob, counter: str) -> float | None:
     """Returns a counter's share of the reads that follow another. Darshan cannot classify the first after an open."""
-    reads, counted = job.posix["POSIX_READS"], job.posix[counter].clip(0)
-    following = np.maximum(reads - job.posix["POSIX_OPENS"].clip(1), counted).sum()
+    rows = job.rows[is_of(job.rows, "POSIX")]  # no other module counts these
+    reads, counted = rows["POSIX_READS"], rows[counter].clip(0)
+    following = np.maximum(reads - rows["POSIX_OPENS"].clip(1), counted).sum()
     return float(counted.sum() / following) if following > 0 else None
 
 
 def random_reads(job: DarshanJob) -> str | None:
     share = following_share(job, "POSIX_CONSEC_READS")
-    following = (_data(job, "POSIX_READS") - _data(job, "POSIX_OPENS")).clip(0).sum()
+    following = (
+        (_data(job, "POSIX_READS") - _data(job, "POSIX_OPENS"))[is_of(job.rows, "POSIX")].clip(0).sum()
+    )
     if share is None or share > 0.5 or following < _MANY:
         return None
     return (
@@ -95,7 +99,7 @@ def random_reads(job: DarshanJob) -> str | None:
 
 
 def metadata_dominates(job: DarshanJob) -> str | None:
-    metadata_s, moving_s = job.posix["POSIX_F_META_TIME"].sum(), _moved(job)[1].sum()
+    metadata_s, moving_s = job.rows["POSIX_F_META_TIME"].sum(), _moved(job)[1].sum()
     if metadata_s < max(moving_s, 0.1 * job.ranks):
         return None
     return (
@@ -121,7 +125,7 @@ def _slow_on_shared_files(job: DarshanJob) -> dict[int, tuple[float, float]]:
     """Returns the slowest ranks' times and the usual time, from rows that Darshan merged over the ranks."""
     size, seconds = _moved(job)
     merged = (job.sharers > 1) & (size > 0)
-    rows, others = job.posix[merged], job.sharers[merged] - 1
+    rows, others = job.rows[merged], job.sharers[merged] - 1
     slowest_s, slowest_bytes = rows["POSIX_F_SLOWEST_RANK_TIME"], rows["POSIX_SLOWEST_RANK_BYTES"]
     usual_s = ((seconds[merged] + rows["POSIX_F_META_TIME"] - slowest_s) / others).sum()
     fair = slowest_bytes <= 1.5 * (size[merged] - slowest_bytes) / others
@@ -140,7 +144,11 @@ def slow_rank(job: DarshanJob) -> str | None:
         return None
     worst, *others = sorted(slow, key=lambda rank: slow[rank][1] - slow[rank][0])
     took, usual = (format_seconds(max(seconds, 0)) for seconds in slow[worst])
-    also = f" Also slow: {some([f'rank {rank}' for rank in others], 3)}." if others else ""
+    also = (
+        f" Also slow: {some([job.rank_name(rank).partition(' (')[0] for rank in others], 3)}."
+        if others
+        else ""
+    )
     return (
         f"Slow rank: {job.rank_name(worst)} spent {took} in I/O, where the others need {usual} for as many "
         f"bytes.{also} In training every step waits for it: check its node, and where its files are stored."
@@ -213,4 +221,4 @@ def findings(job: DarshanJob, sharded: bool) -> list[str]:
     rules = [python_imports, slow_ost, slow_rank, overloaded_rank]
     rules += [] if sharded else [every_rank_reads_everything]
     rules += [many_small_files, small_reads, random_reads, metadata_dominates]
-    return [found for rule in rules if (found := rule(job))] if len(job.posix) else []
+    return [found for rule in rules if (found := rule(job))] if len(job.rows) else []

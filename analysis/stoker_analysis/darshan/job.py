@@ -1,12 +1,14 @@
 """Puts the logs of one job together, as tables by file and by rank."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from stoker_analysis.darshan.reader import Array, Log
+from stoker_analysis.darshan.reader import Log
+from stoker_analysis.darshan.rows import Array
 
 COLUMNS = {
     "bytes_read": "POSIX_BYTES_READ",
@@ -17,6 +19,9 @@ COLUMNS = {
 }
 _PYTHON = re.compile(r"\.pyc?$|/(?:site|dist)-packages/|/lib(?:64)?/python\d|/__pycache__")
 _WORKER = re.compile(r"rank(\d+)-worker\d+-epoch\d+\.darshan$")  # as Stoker names a DataLoader worker's log
+_HELPER = re.compile(  # Python's own processes, and launchers
+    r"-c from multiprocessing\.|(^|[/ ])(torchrun|srun|mpirun|mpiexec)\s|-m torch\.distributed\.(run|launch)\s"
+)
 _SAME_LAUNCH_S = 60
 
 
@@ -25,8 +30,10 @@ class DarshanJob:
     name: str
     logs: Sequence[Log]
     first_ranks: Sequence[int]  # where each log's ranks start
-    ranks: int
-    posix: Array
+    ranks: (
+        int  # a process with a log of its own is numbered as one, though it may be a worker: see `real_ranks`
+    )
+    rows: Array
     rank: Array  # each row's rank, in this job's numbering; -1 for a merged row
     sharers: Array  # how many ranks each row stands for
     file: Array  # each row's file, as an index into the next three fields
@@ -39,10 +46,25 @@ class DarshanJob:
         first = self.logs[0]
         return max(0, first.ranks - len(self.logs)) if first.run_s is None else 0
 
+    @property
+    def real_ranks(self) -> int:
+        """Counts the ranks without their loaders' workers, their helpers and their launcher."""
+        mains = [log for log in self.logs if not log.forked_from and not _HELPER.search(log.command)]
+        if self.logs[0].ranks > 1 or len(self.logs) != self.ranks or len(mains) == len(self.logs):
+            return self.ranks
+        run_s_by_command = defaultdict(list)
+        for log in mains:
+            run_s_by_command[re.sub(r"\d+", "", log.command)].append(_end_s(log) - log.start_s)
+        # Ranks run one command, for longer than any tool that they call. Those that Python spawned look like workers,
+        # and are known only by the workers that they fork.
+        running_longest = max(run_s_by_command.values(), key=sum, default=[])
+        return max(len(running_longest), len({log.forked_from for log in self.logs} - {None})) or self.ranks
+
     def rank_name(self, rank: int) -> str:
         """Names a rank. Processes with logs of their own are numbered as they started, so their log is named too."""
         own_log = self.logs[0].ranks == 1 and len(self.logs) == self.ranks > 1
-        return f"rank {rank} ({self.logs[rank].name})" if own_log else f"rank {rank}"
+        noun = "rank" if self.real_ranks == self.ranks else "process"
+        return f"{noun} {rank} ({self.logs[rank].name})" if own_log else f"rank {rank}"
 
     def among_peers(self, by_rank: Array) -> Array:
         """Keeps the values of the processes that ran the same command as the one with the largest value.
@@ -63,7 +85,7 @@ class DarshanJob:
         sums = np.bincount(self.rank[own], values[own], self.ranks).astype(float)
         row = 0
         for log, first in zip(self.logs, self.first_ranks, strict=True):
-            rows = slice(row, row := row + len(log.posix))
+            rows = slice(row, row := row + len(log.rows))
             sums[first : first + log.ranks] += values[rows][~own[rows]].sum() / log.ranks
         return sums
 
@@ -83,12 +105,12 @@ def _one_job(group: Sequence[Log], log: Log) -> bool:
 
 
 def join(name: str, logs: Sequence[Log], first_ranks: Sequence[int]) -> DarshanJob:
-    posix = np.concatenate([log.posix for log in logs])
-    rows = [len(log.posix) for log in logs]
-    ranks = np.repeat([log.ranks for log in logs], rows)
+    rows = np.concatenate([log.rows for log in logs])
+    lengths = [len(log.rows) for log in logs]
+    ranks = np.repeat([log.ranks for log in logs], lengths)
     # A process of its own counts as a rank, though Darshan may have merged its rows.
-    merged = (posix["rank"] < 0) & (ranks > 1)
-    ids, file = np.unique(posix["id"], return_inverse=True)
+    merged = (rows["rank"] < 0) & (ranks > 1)
+    ids, file = np.unique(rows["id"], return_inverse=True)
     known = {key: path for log in logs for key, path in log.names.items()}
     names = [known.get(key, "") for key in ids.tolist()]
     return DarshanJob(
@@ -96,8 +118,8 @@ def join(name: str, logs: Sequence[Log], first_ranks: Sequence[int]) -> DarshanJ
         logs=logs,
         first_ranks=first_ranks,
         ranks=max(first + log.ranks for log, first in zip(logs, first_ranks, strict=True)),
-        posix=posix,
-        rank=np.where(merged, -1, posix["rank"].clip(0) + np.repeat(first_ranks, rows)),
+        rows=rows,
+        rank=np.where(merged, -1, rows["rank"].clip(0) + np.repeat(first_ranks, lengths)),
         sharers=np.where(merged, ranks, 1),
         file=file,
         file_ids=ids.tolist(),

@@ -5,39 +5,21 @@ end of the records, and make a dictionary of every DXT segment.
 """
 
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from darshan.backend import cffi_backend as backend
-from numpy.lib.recfunctions import repack_fields
-from numpy.typing import NDArray
 
 from stoker.errors import SetupError
 from stoker_analysis.darshan.header import DAMAGED
+from stoker_analysis.darshan.rows import STRUCTS, Array, ffi, is_of, library, read_rows, records
 
-Array = NDArray[Any]
 T = TypeVar("T")
-ffi, library = backend.ffi, backend.libdutil
 
-SIZE_COUNTERS = [name for name in backend.counter_names("POSIX") if name.startswith("POSIX_SIZE_READ")]
-_POSIX = np.dtype(
-    [("id", "u8"), ("rank", "i8")]
-    + [(name, "i8") for name in backend.counter_names("POSIX")]
-    + [(name, "f8") for name in backend.fcounter_names("POSIX")]
-)
-_KEPT = ["id", "rank", *SIZE_COUNTERS] + [
-    f"POSIX_{name}"
-    for name in (
-        *("OPENS", "READS", "WRITES", "BYTES_READ", "BYTES_WRITTEN", "MAX_BYTE_READ", "SEQ_READS"),
-        *("CONSEC_READS", "SLOWEST_RANK", "SLOWEST_RANK_BYTES", "F_SLOWEST_RANK_TIME"),
-        *("F_READ_TIME", "F_WRITE_TIME", "F_META_TIME", "F_READ_START_TIMESTAMP", "F_READ_END_TIMESTAMP"),
-        *("F_WRITE_START_TIMESTAMP", "F_WRITE_END_TIMESTAMP"),
-    )
-]
 _SEGMENT = np.dtype(
     {
         "names": ["length", "start", "end"],
@@ -61,7 +43,8 @@ class Log:
     modules: list[str]
     skipped_modules: list[str]
     partial: bool
-    posix: Array  # a row for each file and rank; rank -1 stands for all
+    forked_from: int | None  # the ID of the parent process, if this one was forked and ran no new program
+    rows: Array  # one for each file and rank; rank -1 stands for all
     names: dict[int, str]
     mounts: dict[str, str]
     osts: dict[int, list[int]]
@@ -74,30 +57,17 @@ def _text(characters: Any) -> str:
     return str(ffi.string(characters).decode(errors="replace"))
 
 
-def _records(log: Any, module: str, struct: str) -> Iterator[Any]:
-    """Yields a module's records. Each is valid only until the next, and the library needs all of them to be read."""
-    if not (found := backend.log_get_modules(log).get(module)):
-        return
-    pointer = ffi.new("void **")
-    while status := library.darshan_log_get_record(log["handle"], found["idx"], pointer):
-        if status < 0:
-            raise SetupError(DAMAGED)
-        yield ffi.cast(f"struct {struct} *", pointer[0])
-        library.darshan_free(pointer[0])
-        pointer[0] = ffi.NULL
-
-
 def _names(log: Any) -> dict[int, str]:
-    records, count = ffi.new("struct darshan_name_record **"), ffi.new("int *", -1)
-    library.darshan_log_get_name_records(log["handle"], records, count)
+    listed, count = ffi.new("struct darshan_name_record **"), ffi.new("int *", -1)
+    library.darshan_log_get_name_records(log["handle"], listed, count)
     if count[0] < 0:
         log["handle"] = ffi.NULL  # the library has closed it
         raise SetupError(DAMAGED)
     names = {}
-    for record in records[0][0 : count[0]]:
+    for record in listed[0][0 : count[0]]:
         names[record.id] = _text(record.name)
         library.darshan_free(record.name)
-    library.darshan_free(records[0])
+    library.darshan_free(listed[0])
     return names
 
 
@@ -107,14 +77,6 @@ def _mounts(log: Any) -> dict[str, str]:
     found = {_text(mounts[0][index].mnt_path): _text(mounts[0][index].mnt_type) for index in range(count[0])}
     library.darshan_free(mounts[0])
     return found
-
-
-def _posix(log: Any) -> Array:
-    records = (ffi.buffer(record)[:] for record in _records(log, "POSIX", "darshan_posix_file"))
-    parts = [repack_fields(np.empty(0, _POSIX)[_KEPT])]
-    while chunk := b"".join(islice(records, 10_000)):
-        parts.append(repack_fields(np.frombuffer(chunk, _POSIX)[_KEPT]))
-    return np.concatenate(parts)
 
 
 def _spans(rank: Any, write: Any, start: Array, end: Array, size: Array) -> Array:
@@ -130,14 +92,14 @@ def _spans(rank: Any, write: Any, start: Array, end: Array, size: Array) -> Arra
 def _osts(log: Any) -> dict[int, list[int]]:
     return {
         record.base_rec.id: [ost for ost in ffi.unpack(record.ost_ids, record.num_stripes) if ost >= 0]
-        for record in _records(log, "LUSTRE", "darshan_lustre_record")
+        for record in records(log, "LUSTRE", "darshan_lustre_record")
         if record.num_stripes > 0
     }
 
 
 def _heat_map(log: Any, names: dict[int, str]) -> list[Array]:
     parts = []
-    for record in _records(log, "HEATMAP", "darshan_heatmap_record"):
+    for record in records(log, "HEATMAP", "darshan_heatmap_record"):
         if names.get(record.base_rec.id) == "heatmap:POSIX":
             edges = np.arange(record.nbins + 1) * record.bin_width_seconds
             for write, bins in enumerate((record.read_bins, record.write_bins)):
@@ -148,7 +110,7 @@ def _heat_map(log: Any, names: dict[int, str]) -> list[Array]:
 
 def _dxt(log: Any, keep_segments: bool) -> tuple[dict[int, str], list[Array]]:
     hosts, parts = {}, []
-    for record in _records(log, "DXT_POSIX", "dxt_file_record"):
+    for record in records(log, "DXT_POSIX", "dxt_file_record"):
         hosts[record.base_rec.rank] = _text(record.hostname)
         if keep_segments:
             count = record.write_count + record.read_count
@@ -158,14 +120,14 @@ def _dxt(log: Any, keep_segments: bool) -> tuple[dict[int, str], list[Array]]:
     return hosts, parts
 
 
-def _first_to_last(posix: Array) -> list[Array]:
+def _first_to_last(rows: Array) -> list[Array]:
     return [
         _spans(
-            posix["rank"],
+            rows["rank"],
             verb == "WRITE",
-            posix[f"POSIX_F_{verb}_START_TIMESTAMP"],
-            posix[f"POSIX_F_{verb}_END_TIMESTAMP"],
-            posix[counter],
+            rows[f"POSIX_F_{verb}_START_TIMESTAMP"],
+            rows[f"POSIX_F_{verb}_END_TIMESTAMP"],
+            rows[counter],
         )
         for verb, counter in (("READ", "POSIX_BYTES_READ"), ("WRITE", "POSIX_BYTES_WRITTEN"))
     ]
@@ -177,7 +139,7 @@ def _read(log: Any, name: str) -> Log:
         raise SetupError(DAMAGED)
     library.darshan_log_get_job_runtime(log["handle"], job[0], run_s)
     library.darshan_log_get_exe(log["handle"], command)
-    modules, mounts, names, posix = backend.log_get_modules(log), _mounts(log), _names(log), _posix(log)
+    modules, mounts, names, rows = backend.log_get_modules(log), _mounts(log), _names(log), read_rows(log)
     skipped = []
 
     def optional(module: str, read: Callable[[], T], otherwise: T) -> T:
@@ -194,12 +156,14 @@ def _read(log: Any, name: str) -> Log:
     heat_map: list[Array] = optional("HEATMAP", lambda: _heat_map(log, names), [])
     untraced: tuple[dict[int, str], list[Array]] = ({}, [])
     hosts, segments = optional("DXT_POSIX", lambda: _dxt(log, keep_segments=not heat_map), untraced)
-    spans = np.concatenate(heat_map or segments or _first_to_last(posix))
+    traced = is_of(rows, "POSIX") & bool(heat_map or segments)
+    spans = np.concatenate([*(heat_map or segments), *_first_to_last(rows[~traced])])
+    parent = re.search(r"fork_parent=(\d+)", _text(job.metadata))
     source = "each file's first and last access"
     if segments:
         source = "an incomplete DXT trace" if modules["DXT_POSIX"]["partial_flag"] else "the DXT trace"
-    ranks = np.concatenate([posix["rank"], spans["rank"]])
-    times = posix["POSIX_F_READ_TIME"] + posix["POSIX_F_WRITE_TIME"] + posix["POSIX_F_META_TIME"]
+    ranks = np.concatenate([rows["rank"], spans["rank"]])
+    times = rows["POSIX_F_READ_TIME"] + rows["POSIX_F_WRITE_TIME"] + rows["POSIX_F_META_TIME"]
     if ((ranks < -1) | (ranks >= job.nprocs)).any() or not np.isfinite(times).all():
         raise SetupError(DAMAGED)
     return Log(
@@ -210,14 +174,17 @@ def _read(log: Any, name: str) -> Log:
         command=_text(command).strip(),
         modules=list(modules),
         skipped_modules=skipped,
-        partial="POSIX" in modules and modules["POSIX"]["partial_flag"],
-        posix=posix,
+        partial=any(
+            modules[each]["partial_flag"] for each in STRUCTS if each in modules and each != "MPI-IO"
+        ),
+        forked_from=int(parent[1]) if parent else None,
+        rows=rows,
         names=names,
         mounts=mounts,
         osts=osts,
         hosts=hosts,
         spans=spans,
-        spans_source="the heat map" if heat_map else source,
+        spans_source="the heat map" if heat_map and traced.any() else source,
     )
 
 

@@ -1,4 +1,4 @@
-"""Defines the summary of one or more Darshan logs. Totals are POSIX ones, and None where there is no POSIX data."""
+"""Defines the summary of one or more Darshan logs. Totals are None where the logs hold no file."""
 
 from stoker.schema import Frozen
 
@@ -55,18 +55,20 @@ class DataFiles(Frozen):
     bytes_read: int
     reads: int
     consecutive_share: float | None
-    readers: int  # ranks, or processes that have logs of their own
+    readers: int  # ranks
     seconds: float  # from the first read to the last
 
 
 class Summary(Frozen):
     ranks: int
+    processes: int | None = None  # with logs of their own, if some are not ranks. `by_rank` then lists these
     files: int | None = None
     opens: int | None = None
     reads: int | None = None
     writes: int | None = None
     bytes_read: int | None = None
     bytes_written: int | None = None
+    bytes_by_module: dict[str, int] = {}  # read and written, under the module that counted them
     partial: bool = False  # the totals are lower bounds
     findings: list[str] = []
     topics: list[str] = []  # the topics of the findings about the job's I/O, not about its logs

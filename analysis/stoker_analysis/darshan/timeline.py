@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from stoker_analysis.darshan.job import DarshanJob
-from stoker_analysis.darshan.reader import Array
+from stoker_analysis.darshan.rows import Array
 from stoker_analysis.darshan.summary import IoTimeline
 
 _SLICES = 100

@@ -8,7 +8,8 @@ import numpy as np
 
 from stoker_analysis.darshan.findings import findings, following_share
 from stoker_analysis.darshan.job import COLUMNS, DarshanJob, all_of, jobs_of
-from stoker_analysis.darshan.reader import SIZE_COUNTERS, Array, Log
+from stoker_analysis.darshan.reader import Log
+from stoker_analysis.darshan.rows import SIZE_COUNTERS, STRUCTS, Array, is_of, moved_bytes
 from stoker_analysis.darshan.summary import SIZE_BINS, DataFiles, Share, Summary, SummaryRequest
 from stoker_analysis.darshan.timeline import timeline
 from stoker_analysis.words import count, printable
@@ -32,29 +33,29 @@ def _shares(sums: Mapping[str, Array], owners: Iterable[tuple[str, int, float]])
     ]
 
 
-def _by_rank(job: DarshanJob, nodes: Sequence[str]) -> tuple[list[Share], list[Share]]:
+def _by_rank(job: DarshanJob, nodes: Sequence[str], noun: str) -> tuple[list[Share], list[Share]]:
     sums = {"files": job.by_rank(job.sharers)}
-    sums |= {name: job.by_rank(job.posix[counter]) for name, counter in COLUMNS.items()}
+    sums |= {name: job.by_rank(job.rows[counter]) for name, counter in COLUMNS.items()}
     hosts = dict(enumerate(nodes[: job.ranks])) or {
         first + rank: host
         for log, first in zip(job.logs, job.first_ranks, strict=True)
         for rank, host in log.hosts.items()
         if 0 <= rank < log.ranks
     }
-    by_rank = _shares(sums, ((f"rank {rank}", rank, 1) for rank in range(job.ranks)))
+    by_rank = _shares(sums, ((f"{noun} {rank}", rank, 1) for rank in range(job.ranks)))
     return by_rank, _shares(sums, ((host, rank, 1) for rank, host in sorted(hosts.items())))
 
 
 def _by_job(jobs: Sequence[DarshanJob]) -> list[Share]:
     sums = {"files": np.array([len(job.names) for job in jobs])}
     for name, counter in COLUMNS.items():
-        sums[name] = np.array([job.posix[counter].clip(0).sum() for job in jobs])
+        sums[name] = np.array([job.rows[counter].clip(0).sum() for job in jobs])
     return _shares(sums, ((job.name, index, 1) for index, job in enumerate(jobs))) if jobs[1:] else []
 
 
 def _by_place(job: DarshanJob) -> tuple[list[Share], list[Share]]:
     sums = {"files": np.ones(len(job.names))}
-    sums |= {name: job.by_file(job.posix[counter]) for name, counter in COLUMNS.items()}
+    sums |= {name: job.by_file(job.rows[counter]) for name, counter in COLUMNS.items()}
     osts = {key: set(targets) for log in job.logs for key, targets in log.osts.items()}
     stripes = sorted(
         (ost, index, 1 / len(osts[key]))
@@ -74,19 +75,20 @@ def _by_place(job: DarshanJob) -> tuple[list[Share], list[Share]]:
     return _shares(sums, ((f"OST {ost}", index, part) for ost, index, part in stripes)), by_mount
 
 
-def _data_files(job: DarshanJob) -> DataFiles | None:
+def _data_files(job: DarshanJob, ranks: int) -> DataFiles | None:
     endings = (re.search(r"\.[A-Za-z]\w{0,9}$", name) for name in job.names)
     extensions = np.array([found[0] if found else "" for found in endings])
-    read = np.where(job.is_code, 0, job.by_file(job.posix["POSIX_BYTES_READ"].clip(0)))
+    sized = job.rows["POSIX_MAX_BYTE_READ"] >= 0
+    read = np.where(job.is_code, 0, job.by_file(job.rows["POSIX_BYTES_READ"].clip(0) * sized))
     if not read.any():
         return None
     kinds, kind_of_file = np.unique(extensions, return_inverse=True)
     chosen = (kind_of_file == (kind := np.bincount(kind_of_file, read).argmax())) & (read > 0)
-    of_data = chosen[job.file] & (job.posix["POSIX_BYTES_READ"] > 0)
-    rows, ends = job.posix[of_data], np.zeros(len(job.names))
-    np.maximum.at(ends, job.file, job.posix["POSIX_MAX_BYTE_READ"] + 1)
-    began = np.repeat([log.start_s for log in job.logs], [len(log.posix) for log in job.logs])[of_data]
-    following = int((rows["POSIX_READS"] - job.sharers[of_data]).sum())
+    of_data = chosen[job.file] & (job.rows["POSIX_BYTES_READ"] > 0)
+    rows, ends = job.rows[of_data], np.zeros(len(job.names))
+    np.maximum.at(ends, job.file, job.rows["POSIX_MAX_BYTE_READ"] + 1)
+    began = np.repeat([log.start_s for log in job.logs], [len(log.rows) for log in job.logs])[of_data]
+    following = int((rows["POSIX_READS"] - job.sharers[of_data])[is_of(rows, "POSIX")].sum())
     return DataFiles(
         extension=kinds[kind],
         files=int(chosen.sum()),
@@ -94,7 +96,7 @@ def _data_files(job: DarshanJob) -> DataFiles | None:
         bytes_read=int(read[chosen].sum()),
         reads=int(rows["POSIX_READS"].sum()),
         consecutive_share=min(1, rows["POSIX_CONSEC_READS"].sum() / following) if following > 0 else None,
-        readers=int((job.by_rank(np.where(of_data, 1.0, 0)) > 0).sum()),
+        readers=min(ranks, int((job.by_rank(np.where(of_data, 1.0, 0)) > 0).sum())),
         seconds=(began + rows["POSIX_F_READ_END_TIMESTAMP"]).max()
         - (began + rows["POSIX_F_READ_START_TIMESTAMP"]).min(),
     )
@@ -102,9 +104,9 @@ def _data_files(job: DarshanJob) -> DataFiles | None:
 
 def _about_the_logs(job: DarshanJob) -> list[str]:
     found = []
-    if not len(job.posix):
+    if not len(job.rows):
         found.append(
-            "No POSIX data: the job used no traced file, or read through something that Darshan does not see, "
+            "No file I/O: the job used no traced file, or read through something that Darshan does not see, "
             "such as an S3 or HDFS client."
         )
     if any(log.partial for log in job.logs):
@@ -138,7 +140,8 @@ def add_up(logs: Sequence[Log], request: SummaryRequest, unreadable: list[str]) 
         )
     ends = [log.start_s + log.run_s for log in logs if log.run_s is not None]
     summary = Summary(
-        ranks=whole.ranks,
+        ranks=(ranks := sum(job.real_ranks for job in jobs)),
+        processes=whole.ranks if whole.ranks != ranks else None,
         partial=bool(unreadable) or any(log.partial for log in logs),
         findings=texts,
         topics=list(dict.fromkeys(finding.partition(":")[0] for _, finding in found)),
@@ -150,15 +153,20 @@ def add_up(logs: Sequence[Log], request: SummaryRequest, unreadable: list[str]) 
         run_s=max(ends) - min(log.start_s for log in logs) if len(ends) == len(logs) else None,
         modules=list(dict.fromkeys(module for log in logs for module in log.modules)),
     )
-    if not len(whole.posix):
+    if not len(whole.rows):
         return summary
     counters = {"opens": "POSIX_OPENS", "reads": "POSIX_READS", "writes": "POSIX_WRITES", **COLUMNS}
-    sizes = [int(whole.posix[counter].clip(0).sum()) for counter in SIZE_COUNTERS]
-    by_rank, by_node = _by_rank(whole, request.nodes)
+    sizes = [int(whole.rows[counter].clip(0).sum()) for counter in SIZE_COUNTERS]
+    by_rank, by_node = _by_rank(whole, request.nodes, "process" if summary.processes else "rank")
     by_ost, by_mount = _by_place(whole)
     return summary.with_changes(
-        **{name: whole.posix[counter].clip(0).sum().item() for name, counter in counters.items()},
+        **{name: whole.rows[counter].clip(0).sum().item() for name, counter in counters.items()},
         files=len(whole.names),
+        bytes_by_module={
+            module: size
+            for module in STRUCTS
+            if (size := int(moved_bytes(whole.rows)[is_of(whole.rows, module)].sum()))
+        },
         sequential_share=following_share(whole, "POSIX_SEQ_READS"),
         consecutive_share=following_share(whole, "POSIX_CONSEC_READS"),
         read_sizes=dict(zip(SIZE_BINS, sizes, strict=True)),
@@ -168,5 +176,5 @@ def add_up(logs: Sequence[Log], request: SummaryRequest, unreadable: list[str]) 
         by_ost=by_ost,
         by_mount=by_mount,
         timeline=timeline(whole),
-        data=_data_files(whole),
+        data=_data_files(whole, summary.ranks),
     )

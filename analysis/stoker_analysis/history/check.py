@@ -157,8 +157,8 @@ def check_results(
         raise SetupError(
             "\n".join([f"{results}: no record of a run in or under this folder", *unreadable[:10]])
         )
-    accepted = read_acceptances(results, unreadable)
     all_series = series_of(entries)
+    accepted = read_acceptances(results, {series.id for series in all_series}, unreadable)
     max_age = None if max_age_s is None else timedelta(seconds=min(max_age_s, 1e12))
     night = _latest_night(all_series, now)
 
@@ -195,7 +195,7 @@ def accept(outcome: Outcome, only: str | None = None) -> list[SeriesFinding]:
     ]
     if only and not chosen:
         raise SetupError(f"no alarm's series has '{only}' as its ID or in its name")
-    earlier = read_acceptances(outcome.results, [])
+    earlier = read_acceptances(outcome.results, {each.series.id for each in chosen}, [])
     for finding in chosen:
         series, judgement = finding.series, finding.judgement
         since = earlier[series.id].since if series.id in earlier else None

@@ -51,6 +51,10 @@ def caveats(summary: Summary) -> list[str]:
     return [label for label, applies in labels.items() if applies]
 
 
+def _noun(summary: Summary) -> str:
+    return "process" if summary.processes else "rank"
+
+
 def _totals(summary: Summary) -> dict[str, str]:
     if summary.files is None:
         return {}
@@ -86,11 +90,19 @@ def _over_time(summary: Summary) -> list[Plot]:
     series = [plots.PlotSeries(name, times, [y / scale for y in ys]) for name, ys in rates.items() if any(ys)]
     rank_scale, rank_unit = plots.rate_unit(max(map(max, timeline.rank_bytes_per_s)))
     rows = [[rate / rank_scale for rate in row] for row in timeline.rank_bytes_per_s]
-    caption = f"Each row is the mean of {timeline.ranks_a_row} ranks." if timeline.ranks_a_row > 1 else ""
+    caption = f"Each row is the mean of {timeline.ranks_a_row}." if timeline.ranks_a_row > 1 else ""
     seconds = timeline.slice_s * len(times)
     return [
         plots.lines("I/O over time", "time (s)", unit, series, caption=f"From {timeline.source}."),
-        plots.rank_map("I/O by rank", rank_unit, rows, seconds, summary.ranks, caption=caption),
+        plots.rank_map(
+            f"I/O by {_noun(summary)}",
+            rank_unit,
+            rows,
+            seconds,
+            summary.processes or summary.ranks,
+            caption=caption,
+            noun=_noun(summary),
+        ),
     ]
 
 
@@ -137,7 +149,11 @@ def darshan_section(record: Record, summary: Summary | None) -> Section:
     if summary.files is None:
         return Section("Darshan", lead, lead)
     facts = Facts({**_totals(summary), "Sequential reads": _order(summary)})
-    drawn = [*_over_time(summary)[:1], *_time_by("rank", summary.by_rank), *_time_by("OST", summary.by_ost)]
+    drawn = [
+        *_over_time(summary)[:1],
+        *_time_by(_noun(summary), summary.by_rank),
+        *_time_by("OST", summary.by_ost),
+    ]
     return Section(
         "Darshan", [*lead, facts, _time_bar(summary), *drawn, *_table("Node", summary.by_node)], lead
     )
@@ -145,9 +161,10 @@ def darshan_section(record: Record, summary: Summary | None) -> Section:
 
 def darshan_page(summary: Summary) -> Page:
     ranks = count(summary.ranks, "rank")
+    ranks += f" ({summary.processes:,} processes with workers and helpers)" if summary.processes else ""
     if summary.by_job:
         ranks = f"{len(summary.by_job)} jobs, {ranks} in all,"
-    answer = f"No POSIX data from {ranks}, so there are no totals."
+    answer = f"The logs show no file I/O from {ranks}, so there are no totals."
     if summary.files is not None:
         least = "at least " if summary.partial or summary.missing_ranks else ""
         moved = {"read": summary.bytes_read, "wrote": summary.bytes_written}
@@ -161,6 +178,10 @@ def darshan_page(summary: Summary) -> Page:
         {
             "Run time": None if summary.run_s is None or summary.by_job else format_seconds(summary.run_s),
             "Sequential reads": _order(summary),
+            "Read and written, by interface": ", ".join(
+                f"{module} {format_size(size)}" for module, size in summary.bytes_by_module.items()
+            )
+            or None,
             "Darshan's modules": ", ".join(summary.modules),
         }
     )
@@ -169,13 +190,19 @@ def darshan_page(summary: Summary) -> Page:
     split = Text(", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in bar.seconds.items()))
     # Separate jobs share no clock and no ranks.
     by_rank = [] if summary.by_job else summary.by_rank
-    drawn = [*([] if summary.by_job else _over_time(summary)), *_sizes(summary), *_time_by("rank", by_rank)]
+    drawn = [
+        *([] if summary.by_job else _over_time(summary)),
+        *_sizes(summary),
+        *_time_by(_noun(summary), by_rank),
+    ]
     sections = [
         Section("Findings", findings, findings),
         Section("Skipped", skipped, skipped),
         Section("Where the time went", [bar, *drawn], [split]) if summary.files else Section("", []),
         Section("Jobs", _table("Job", summary.by_job)),
-        Section("Ranks and nodes", [*_table("Rank", by_rank), *_table("Node", summary.by_node)]),
+        Section(
+            "Ranks and nodes", [*_table(_noun(summary).title(), by_rank), *_table("Node", summary.by_node)]
+        ),
         Section("Lustre targets", [*_time_by("OST", summary.by_ost), *_table("Target", summary.by_ost)]),
         Section("File systems", _table("Mount", summary.by_mount)),
         Section("Details", [*command, facts], [facts]),

@@ -175,6 +175,7 @@ def rank_map(
     *,
     most: float | None = None,
     caption: str = "",
+    noun: str = "rank",
 ) -> Plot:
     """Makes a heat map with time on the horizontal axis and the ranks on the vertical one."""
 
@@ -185,7 +186,7 @@ def rank_map(
         )
         axes.set_position((0.135, 0.17, 0.705, 0.79))
         axes.figure.colorbar(image, axes.inset_axes((1.03, 0, 0.035, 1)), label=unit)
-        axes.set(xlabel="time (s)", ylabel="rank", yticks=range(0, ranks, math.ceil(ranks / 8)))
+        axes.set(xlabel="time (s)", ylabel=noun, yticks=range(0, ranks, math.ceil(ranks / 8)))
         axes.grid(False)
 
     return Plot(title, draw, caption)

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from stoker.cli import check, data, plan, probe, report, run, schema, setup, sweep, validate, watch
-from stoker.errors import StokerError
-from stoker.log import write_line
+from stoker.errors import StokerError, in_words
+from stoker.log import printable, write_line
 
 app = typer.Typer(
     help="Will this storage keep my GPUs fed, up to how many, and if not, why?",
@@ -44,5 +44,5 @@ def main() -> None:
     try:
         app(prog_name="stoker")
     except (StokerError, OSError) as error:
-        write_line(f"stoker: {error}", sys.stderr)
+        write_line(printable(f"stoker: {in_words(error)}"), sys.stderr)
         sys.exit(error.exit_status if isinstance(error, StokerError) else 1)

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from stoker.cli import flags
+from stoker.log import printable
 from stoker.units import format_size
 
 app = typer.Typer()
@@ -21,27 +22,25 @@ def make(
     from stoker.workflows.make_options import MakeOptions
 
     made = datasets.make(folder, flags.parsed(MakeOptions, context))
-    print(f"{folder}: {made.recipe.files:,} {made.recipe.format} files, {format_size(made.bytes or 0)}")
+    print(
+        f"{printable(str(folder))}: {made.recipe.files:,} {made.recipe.format} files, {format_size(made.bytes or 0)}"
+    )
 
 
-@data.command()
+@data.command(cls=flags.from_model("stoker.workflows.make_options:CheckOptions"))
 def check(
+    context: typer.Context,
     folder: Annotated[str, typer.Argument(metavar="DIR|URL", help="Dataset to verify.")],
-    decode: Annotated[bool, typer.Option("--decode", help="Decode the JPEGs too.")] = False,
-    site: flags.Site = None,
-    workload: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME|FILE", help="Prefer this workload's format, and count tokens in its sequences."
-        ),
-    ] = None,
 ) -> None:
     """Read and verify every sample."""
     from stoker.workflows import datasets
+    from stoker.workflows.make_options import CheckOptions
 
-    found = datasets.check(folder, site, decode, workload)
+    found = datasets.check(folder, flags.parsed(CheckOptions, context))
+    for note in found.notes:
+        print(printable(f"Note: {note}."))
     ignored = f"; {found.ignored_files:,} other or empty files ignored" if found.ignored_files else ""
     print(
-        f"{folder}: sound. {found.samples:,} samples in {found.files:,} {found.format} files, "
+        f"{printable(folder)}: sound. {found.samples:,} samples in {found.files:,} {found.format} files, "
         f"{format_size(found.bytes)}{ignored}"
     )

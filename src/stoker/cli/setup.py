@@ -46,10 +46,12 @@ def init(
     """Write the job templates and a first site config for this cluster. No file is overwritten."""
     from stoker.workflows import init as workflow
 
-    config, written, kept = workflow.init(folder, name)
+    config, written, kept, assumed = workflow.init(folder, name)
     print(
         f"Wrote {len(written)} files" + (f", and left {len(kept)} that were there already." if kept else ".")
     )
+    if assumed:
+        print(assumed)
     activate = shlex.join(["source", str(folder / "env/activate"), config.stem])
     print(f"Read and edit {config}, then:\n  {activate}\n  stoker doctor")
 

@@ -1,12 +1,14 @@
 """Asks Slurm what a login node can learn without an allocation."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 from stoker.cluster import commands
 from stoker.errors import StokerError
 
 TIMEOUT_S = 30
+_MIG_SLICE = re.compile(r"\dg\.\d+gb|mig", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -19,22 +21,39 @@ class NodeGroup:
     gpus: int  # on each node
     gpu_type: str
     features: list[str]
+    other_gpus: str = ""  # those of other types, and MIG slices, as GRES
+
+    @property
+    def has_only_slices(self) -> bool:
+        return bool(_MIG_SLICE.search(self.gpu_type))
+
+
+def _gpus_by_type(gres: str) -> Counter[str]:
+    """Reads a list of NAME[:TYPE][:no_consume][:COUNT], each perhaps with its sockets in brackets."""
+    found = Counter[str]()
+    for entry in re.sub(r"\(.*?\)", "", gres).split(","):
+        name, *parts = (part for part in entry.split(":") if part != "no_consume")
+        count = int(parts.pop()) if parts and parts[-1].isdigit() else 1
+        if name == "gpu" and count:
+            found[parts[0] if parts else ""] += count
+    return found
 
 
 def parse_sinfo(text: str) -> list[NodeGroup]:
     groups = []
     for line in text.splitlines():
         partition, nodes, gres, features = line.strip().split("|", 3)
-        # As in gpu:8, gpu:a100:4(S:0-1),mps:400 or gpu:nvidia_h100_80gb_hbm3:no_consume:8
-        gpus = re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(?:no_consume:)?(\d+)(?=$|[,(])", gres)
+        gpus = _gpus_by_type(gres)
+        chosen = max(gpus, key=lambda kind: (not _MIG_SLICE.search(kind), gpus[kind]), default="")
         groups.append(
             NodeGroup(
                 partition=partition.removesuffix("*"),
                 default=partition.endswith("*"),
                 nodes=int(nodes),
-                gpus=sum(int(count) for _, count in gpus),
-                gpu_type=gpus[0][0] if gpus else "",
+                gpus=gpus[chosen],
+                gpu_type=chosen,
                 features=[name for name in features.split(",") if name != "(null)"],
+                other_gpus=",".join(f"gpu:{kind}:{count}" for kind, count in gpus.items() if kind != chosen),
             )
         )
     return groups

@@ -61,6 +61,7 @@ class Catalog(Frozen):
     format: Format
     parts: list[Part] = []
     ignored: int = 0  # files that were listed, and are no part of the dataset
+    notes: list[str] = []  # for the user, on what else the folder holds
     sequence_length: int = SEQUENCE_LENGTH  # of a sample, where the files hold bare tokens
 
     @cached_property

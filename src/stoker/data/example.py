@@ -5,6 +5,9 @@ from typing import Any
 
 IMAGE = "image/encoded"
 LABEL = "image/class/label"
+# The first are ImageNet's, the second those of TensorFlow Datasets, and the third those of Kaggle and of tutorials.
+IMAGE_KEYS = (IMAGE, "image", "image_raw")
+LABEL_KEYS = (LABEL, "label", "class")
 
 # TensorFlow declares `feature` as a map. A list of entries is the same on the wire, and keeps its order.
 _DESCRIPTOR = """
@@ -49,20 +52,23 @@ def encode(features: dict[str, bytes | int | list[float]]) -> bytes:
     return bytes(example.SerializeToString())
 
 
-def _first_value(example: bytes, name: str, kind: str) -> Any:
-    """Returns the first value of the named feature, or raises a ValueError."""
+def _first_value(example: bytes, names: tuple[str, ...], kind: str) -> Any:
+    """Returns the first value of the first of these features that the record has, or raises a ValueError."""
     from google.protobuf.message import DecodeError
 
     try:
         features = {entry.key: entry.value for entry in _example_class().FromString(example).features.feature}
-        return getattr(features[name], kind).value[0]
+        return [
+            values for name in names if name in features and (values := getattr(features[name], kind).value)
+        ][0][0]
     except (DecodeError, LookupError):
-        raise ValueError(f"a record is not a tf.train.Example with '{name}'") from None
+        wanted = " or ".join(f"'{name}'" for name in names)
+        raise ValueError(f"a record is not a tf.train.Example with {wanted}") from None
 
 
-def bytes_feature(example: bytes, name: str) -> bytes:
-    return bytes(_first_value(example, name, "bytes_list"))
+def bytes_feature(example: bytes, *names: str) -> bytes:
+    return bytes(_first_value(example, names, "bytes_list"))
 
 
-def integer_feature(example: bytes, name: str) -> int:
-    return int(_first_value(example, name, "int64_list"))
+def integer_feature(example: bytes, *names: str) -> int:
+    return int(_first_value(example, names, "int64_list"))

@@ -15,9 +15,11 @@ from stoker.cluster import agent
 from stoker.cluster.nodes import Nodes
 from stoker.data import lister, manifest, watchdog
 from stoker.data.catalog import Catalog
+from stoker.data.choice import choose_dataset
 from stoker.data.formats import NAMES
 from stoker.data.lister import Listed
-from stoker.data.recognition import Selection, Sorted, choose_dataset
+from stoker.data.recognition import Sorted
+from stoker.data.selection import Selection
 from stoker.data.source import Place
 from stoker.errors import StokerError
 from stoker.log import Every, say

@@ -1,36 +1,41 @@
-"""Which of the files in a folder make up the dataset. It is the format that holds the most bytes, strays aside."""
+"""Sorts the files that a listing finds by their format and their split. `choice.py` then chooses among them."""
 
-import fnmatch
-import json
+import errno
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
 from stoker.data import manifest
-from stoker.data.catalog import PART_FILES, Catalog, Part, read_part, write_part
+from stoker.data.catalog import PART_FILES, Part, write_part
 from stoker.data.formats import NAMES, format_named
 from stoker.data.formats.base import FileFormat
+from stoker.data.selection import Selection
 from stoker.data.source import Source
-from stoker.errors import SetupError
+from stoker.data.splits import SIGNS, Split, split_of
 from stoker.schema import Frozen
-from stoker.workload import Format, Workload
+from stoker.workload import Format
 
 HEAD_BYTES = 4096
-STRAY_FACTOR = 20  # by which archives and tables count less, or more if the workload is of their format
 MAX_PATTERNS = 100  # that one task of the listing passes on
 _NEVER_DATA = "idx index tfindex crc md5 sha256 txt md json yaml yml csv xml log py sh tmp bak part partial"
 _HIDDEN = re.compile(r"(^|/)(\.|_[A-Za-z_]*$|_temporary/|__MACOSX/|stoker-\d+-[0-9a-f]{8}[^/]*/)|~$")
 _SIGNS_OF_HIDDEN = ("/.", "/_", "/stoker-", "~/")
-_UNKNOWN = "unknown"
+UNKNOWN, EMPTY, DANGLING, UNREADABLE = (
+    "unknown",
+    "empty",
+    "dangling",
+    "unreadable",
+)  # groups that are of no format
+_PROBLEMS = {0: EMPTY, -errno.ENOENT: DANGLING}  # by a listed file's size
 
 
-def _pattern(name: str) -> str:
+def pattern_of(name: str) -> str:
     return re.sub(r"\d+", "0", name)
 
 
-def _at_the_top(name: Format) -> str:
+def at_the_top(name: Format) -> str:
     return f"{name} at the top"
 
 
@@ -62,39 +67,13 @@ def format_of(source: Source, name: str, size: int) -> Format | None:
     return known or _by_name_or_content(source, name, size)
 
 
-class Selection(Frozen):
-    """Says which of a folder's files the user has chosen. The listing's tasks find it in the catalog's folder."""
-
-    format: Format | None = None
-    include: str | None = None  # globs, with commas between. One with no slash is for the files' own names
-
-    @staticmethod
-    def of(workload: Workload | None, file_format: Format | None, include: str | None) -> "Selection":
-        """A workload's format is only a preference, but files that are raw can be found in no other way."""
-        is_raw = workload and workload.format == "raw" and workload.include
-        return Selection(
-            format=file_format or ("raw" if is_raw else None),
-            include=include or (workload and workload.include),
-        )
-
-    def save(self, folder: Path) -> None:
-        (folder / "selection").write_text(json.dumps(self.model_dump()))
-
-    @staticmethod
-    def load(folder: Path) -> "Selection":
-        return Selection(**json.loads((folder / "selection").read_text()))
-
-    def includes(self) -> Callable[[str], object]:
-        globs = [each.strip().removeprefix("./") for each in (self.include or "*").split(",")]
-        patterns = [("" if "/" in glob else "(.*/)?(?!.*/)") + fnmatch.translate(glob) for glob in globs]
-        return re.compile("|".join(patterns), re.DOTALL).match
-
-
 class Sorted(Frozen):
     """The files that one task of the listing found."""
 
     seen: int
-    groups: dict[str, list[Part]]  # by format; `_at_the_top` and `_UNKNOWN` name the other groups
+    groups: dict[str, list[Part]]  # by format, or `at_the_top`, or one of those that are of none
+    training_frames: list[tuple[str, str]]  # with the group of each. Those files are in `groups`
+    other_splits: list[tuple[str, Split, list[Part]]]  # with the group of each
     patterns: dict[str, Format]  # of the names of files that were known by more than their extension
 
 
@@ -106,8 +85,12 @@ class Sorter:
         self._formats = {name: format_named(name) for name in NAMES}
         self._by_extension: dict[str, Format | None] = dict.fromkeys(_NEVER_DATA.split())
         self._by_extension |= {each: name for name in NAMES for each in self._formats[name].extensions}
-        self._waiting: dict[str, list[tuple[str, int]]] = defaultdict(list)
-        self._parts: dict[str, list[Part]] = defaultdict(list)
+        self._waiting: dict[tuple[str, Split | None], list[tuple[str, int]]] = defaultdict(list)
+        self._parts: dict[tuple[str, Split | None], list[Part]] = defaultdict(list)
+        self._parts_written = 0
+        self._training_frames: set[tuple[str, str]] = set()
+        self._other_splits: set[Split] = set()
+        self._some_name_a_split = False
         self._patterns: dict[str, Format] = {}
         self._seen = 0
         self._selection = Selection.load(folder)
@@ -117,14 +100,16 @@ class Sorter:
         self._seen += len(names) - names.count(manifest.FILE_NAME)
         joined = f"/{'/'.join(names)}/"
         some_hidden = any(sign in joined for sign in _SIGNS_OF_HIDDEN)  # far quicker than a search in each
+        lowered = joined.lower()
+        self._some_name_a_split = any(sign in lowered for sign in SIGNS)
         by_extension: dict[str, list[tuple[str, int]]] = defaultdict(list)
         for file in zip(names, sizes, strict=True):
-            if (
-                file[1]
-                and not (some_hidden and _HIDDEN.search(file[0]))
-                and (not self._includes or self._includes(file[0]))
-            ):
+            if (some_hidden and _HIDDEN.search(file[0])) or (self._includes and not self._includes(file[0])):
+                continue
+            if file[1] > 0:
                 by_extension[file[0].rpartition(".")[2]].append(file)
+            else:
+                self._keep(_PROBLEMS.get(file[1], UNREADABLE), [(file[0], 0)])
         for extension, files in by_extension.items():
             if self._selection.format == "raw" and (
                 self._includes or extension.lower() not in _NEVER_DATA.split()
@@ -132,84 +117,58 @@ class Sorter:
                 self._keep("raw", files)
             elif extension.lower() not in self._by_extension:
                 for file in files:
-                    self._keep(self._recognise(*file) or _UNKNOWN, [file])
+                    self._keep(self._recognise(*file), [file])
             elif name := self._by_extension[extension.lower()]:
                 self._keep_known(name, files)
 
     def _keep_known(self, name: Format, files: list[tuple[str, int]]) -> None:
         if self._formats[name].labelled_by_folder:
-            self._keep(_at_the_top(name), [file for file in files if "/" not in file[0]])
+            self._keep(at_the_top(name), [file for file in files if "/" not in file[0]])
             files = [file for file in files if "/" in file[0]]
         self._keep(name, files)
 
-    def _recognise(self, name: str, size: int) -> Format | None:
-        pattern = _pattern(name)
+    def _recognise(self, name: str, size: int) -> str:
+        pattern = pattern_of(name)
         if not (found := self._patterns.get(pattern)):
-            found = _by_name_or_content(self._source, name, size)
+            try:
+                found = _by_name_or_content(self._source, name, size)
+            except PermissionError:
+                return UNREADABLE
             self._tick(0)
         if found and len(self._patterns) < MAX_PATTERNS:
             self._patterns[pattern] = found
-        return found
+        return found or UNKNOWN
+
+    def _other_split(self, group: str, name: str) -> Split | None:
+        """Returns the file's split, unless that is the training split."""
+        split = split_of(name)
+        if split and split.is_training:
+            if len(self._training_frames) < MAX_PATTERNS:
+                self._training_frames.add((group, split.frame))
+        elif split and len(self._other_splits) < MAX_PATTERNS:
+            self._other_splits.add(split)
+        return split if split in self._other_splits else None
 
     def _keep(self, group: str, files: Sequence[tuple[str, int]]) -> None:
-        self._waiting[group] += files
-        if len(self._waiting[group]) >= PART_FILES:
-            self._write(group)
+        if self._some_name_a_split:
+            for file in files:
+                self._waiting[group, self._other_split(group, file[0])].append(file)
+        else:
+            self._waiting[group, None] += files
+        self._write(PART_FILES)
 
-    def _write(self, group: str) -> None:
-        if files := sorted(self._waiting.pop(group)):
-            path = self._folder / f"{self._name}.{group}.{len(self._parts[group])}"
-            self._parts[group].append(write_part(path, files))
+    def _write(self, least_files: int) -> None:
+        for key in [key for key, files in self._waiting.items() if len(files) >= least_files]:
+            self._parts_written += 1
+            path = self._folder / f"{self._name}.{self._parts_written}"
+            self._parts[key].append(write_part(path, sorted(self._waiting.pop(key))))
 
     def finish(self) -> Sorted:
-        for group in list(self._waiting):
-            self._write(group)
-        return Sorted(seen=self._seen, groups=self._parts, patterns=self._patterns)
-
-
-def _named_like_the_others(results: Sequence[Sorted], folder: Path) -> Iterator[tuple[Format, Part]]:
-    """Finds the files whose first bytes are wrong, among shards that are named alike. They must fail, not vanish."""
-    patterns = {pattern: name for result in results for pattern, name in result.patterns.items()}
-    for part in (part for result in results for part in result.groups.get(_UNKNOWN, []) if patterns):
-        unknown = read_part(folder, part, 0, part.files)
-        for name in dict.fromkeys(patterns.values()):
-            if files := [file for file in unknown if patterns.get(_pattern(file.name)) == name]:
-                yield name, write_part(folder / f"{part.name}.{name}", files)
-
-
-def choose_dataset(results: Sequence[Sorted], folder: Path, where: str, workload: Workload | None) -> Catalog:
-    groups: dict[str, list[Part]] = defaultdict(list)
-    for result in results:
-        for group, parts in result.groups.items():
-            groups[group] += parts
-    for name, part in _named_like_the_others(results, folder):
-        groups[name].append(part)
-    # Beside class folders, a picture at the top is a stray.
-    found = [
-        Catalog(folder=folder, format=name, parts=groups[name] or groups[_at_the_top(name)]) for name in NAMES
-    ]
-
-    def weight(catalog: Catalog) -> float:
-        if not catalog.file_format.often_a_stray:
-            return catalog.bytes
-        return catalog.bytes * (
-            STRAY_FACTOR if workload and workload.format == catalog.format else 1 / STRAY_FACTOR
+        self._write(1)
+        return Sorted(
+            seen=self._seen,
+            groups={group: parts for (group, split), parts in self._parts.items() if not split},
+            training_frames=sorted(self._training_frames),
+            other_splits=[(group, split, parts) for (group, split), parts in self._parts.items() if split],
+            patterns=self._patterns,
         )
-
-    selection, seen = Selection.load(folder), sum(result.seen for result in results)
-    best = max((each for each in found if selection.format in (None, each.format)), key=weight)
-    if not best.files and (selection.format or selection.include):
-        kind = f"{best.file_format.title} " if selection.format else "data "
-        matching = f" that match {selection.include}" if selection.include else ""
-        raise SetupError(
-            f"{where} holds no {kind}files{matching}, among its {seen:,} files: see --format and --include"
-        )
-    if not best.files:
-        *others, last = (format_named(name).title for name in NAMES if name != "raw")
-        raise SetupError(
-            f"{where} holds no {', '.join(others)} or {last} samples among its {seen:,} files. "
-            "If each file is one sample of another kind, give --format raw. `stoker data make` writes a dataset"
-        )
-    best.file_format.require_library()
-    ignored = max(0, seen - best.files * (1 + len(best.file_format.companions(best[0].name))))
-    return best.with_changes(ignored=ignored, sequence_length=(workload or best).sequence_length)

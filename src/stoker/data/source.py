@@ -37,7 +37,7 @@ class Extent(NamedTuple):
 
 class ListedFile(NamedTuple):
     name: str  # relative to the source, with forward slashes
-    size: int
+    size: int  # or, as a source lists it, the negative of the errno that makes it unreadable
 
     @property
     def whole(self) -> Extent:

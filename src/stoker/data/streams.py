@@ -9,23 +9,27 @@ from stoker.data.meter import Meter
 from stoker.data.source import Corrupt, Extent, File
 
 GZIP_MAGIC = b"\x1f\x8b\x08"
+_EITHER_HEADER = 32 + zlib.MAX_WBITS
 _PAGE_BYTES = 4096
 
 
 def gunzip(chunks: Iterable[memoryview]) -> Iterator[memoryview]:
-    stream, offset = zlib.decompressobj(31), 0
+    """Unpacks a gzip or a zlib stream, or several in a row."""
+    stream, offset = zlib.decompressobj(_EITHER_HEADER), 0
     for chunk in chunks:
         rest: bytes | memoryview = chunk
         while rest:
-            stream = zlib.decompressobj(31) if stream.eof else stream
+            stream = zlib.decompressobj(_EITHER_HEADER) if stream.eof else stream
             try:
                 yield memoryview(stream.decompress(rest, 1 << 20))
             except zlib.error as error:
-                raise Corrupt(f"the gzip stream is corrupt at or after offset {offset}: {error}") from None
+                raise Corrupt(
+                    f"the compressed stream is corrupt at or after offset {offset}: {error}"
+                ) from None
             rest = stream.unused_data if stream.eof else stream.unconsumed_tail
         offset += len(chunk)
     if not stream.eof:
-        raise Corrupt(f"the gzip stream is truncated at offset {offset}")
+        raise Corrupt(f"the compressed stream is truncated at offset {offset}")
 
 
 class Stream:

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from stoker.schema import Config, Count, Rate, Seconds, Size, Whole
 from stoker.site import Device
 from stoker.units import parse_count, parse_seconds
-from stoker.workload import Format, Framework, LoaderName
+from stoker.workload import MAX_STEP_S, Format, Framework, LoaderName
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,21 @@ class Flag:
 
 SiteName = Annotated[str | None, Flag("Site config to use. Default: $STOKER_SITE.", "NAME|FILE")]
 WorkloadName = Annotated[str, Flag("Name of a shipped workload, or a YAML file.", "NAME|FILE")]
+FormatName = Annotated[
+    Format | None,
+    Flag(
+        f"Read only the files of this format: {', '.join(get_args(Format))}. With raw, each file of any kind is one "
+        "sample. Default: the format that holds the most data.",
+        "NAME",
+    ),
+]
+Globs = Annotated[
+    str | None,
+    Flag(
+        "Read only the files whose names, or paths in the dataset, match one of these. Default: the training split.",
+        "GLOB,...",
+    ),
+]
 Duration = Annotated[Seconds, Field(gt=0)]
 CacheMode = Annotated[
     Literal["cold", "warm"],
@@ -32,7 +47,7 @@ CacheMode = Annotated[
 
 def _steps_or_time(value: object) -> int | str:
     """Returns a number of steps, or a time as text in seconds."""
-    has_unit = re.search(r"[a-z]$|:", str(value).strip())
+    has_unit = re.search(r"[a-zA-Z]$|:|\d-", str(value).strip())
     if not (amount := parse_seconds(value) if has_unit else parse_count(value)):
         raise ValueError("it must be above 0")
     return f"{amount}s" if has_unit else int(amount)
@@ -49,17 +64,8 @@ class ReadOptions(Config):
     data: Annotated[
         str | None, Flag("Dataset to read. Default: the site's dataset for the workload.", "PATH|URL")
     ] = None
-    format: Annotated[
-        Format | None,
-        Flag(
-            "Read only files of this format; raw takes each as one sample. Default: that of the most data.",
-            "NAME",
-        ),
-    ] = None
-    include: Annotated[
-        str | None,
-        Flag("Read only the files whose names, or paths in the dataset, match one of these.", "GLOB,..."),
-    ] = None
+    format: FormatName = None
+    include: Globs = None
     batch_size: Annotated[Count | None, Flag("Number of samples in one step of one rank.", "N")] = None
     read_threads: Annotated[
         Annotated[Count, Field(le=1024)] | None,
@@ -90,7 +96,7 @@ class EmulationOptions(ReadOptions):
         ),
     ] = None
     step_time: Annotated[
-        Annotated[Seconds, Field(le=60)] | None,
+        Annotated[Seconds, Field(le=MAX_STEP_S)] | None,
         Flag("Length of an emulated step. With 0, the ranks read as fast as they can.", "SECONDS"),
     ] = None
     step_time_from: Annotated[str | None, Flag("Use the step time of a run of --mode train.", "RUN")] = None

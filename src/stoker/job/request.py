@@ -7,7 +7,7 @@ from stoker.cluster.allocation import Allocation
 from stoker.cluster.launch import check_launcher
 from stoker.data.formats import format_named
 from stoker.data.loaders import loader_named
-from stoker.data.recognition import Selection
+from stoker.data.selection import Selection
 from stoker.data.source import FILE_READ_BYTES, URL_READ_BYTES, Place
 from stoker.errors import SetupError
 from stoker.job.options import Options

@@ -137,6 +137,8 @@ def _list_and_deal(
         ignored_files=catalog.ignored,
     )
     journal.update(dataset=dataset)
+    for note in catalog.notes:
+        journal.note(note)
     deal = dealer.deal(catalog, request.allocation.ranks)
     sample_bytes = catalog.bytes / deal.samples if deal.samples else dealer.sample_bytes(catalog)
     if catalog.files and journal.record.kind not in ("probe", "watch"):

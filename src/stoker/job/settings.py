@@ -6,8 +6,8 @@ from stoker.errors import SetupError
 from stoker.job.options import Options
 from stoker.record import Settings, load_record
 from stoker.site import Site
-from stoker.units import parse_seconds
-from stoker.workload import OWN_GPU, LoaderName, Workload
+from stoker.units import format_seconds, parse_seconds
+from stoker.workload import MAX_STEP_S, OWN_GPU, LoaderName, Workload
 
 DEFAULT_GPU = "h100"
 USUAL_PREFETCH = 2
@@ -66,6 +66,11 @@ def _loader(options: Options, workload: Workload) -> LoaderName:
 
 def settings_for(options: Options, site: Site, workload: Workload, default_read_bytes: int) -> Settings:
     batch_size, step_s, step_source, gpu = _step(options, site, workload)
+    if step_s and step_s > MAX_STEP_S:
+        raise SetupError(
+            f"a step of {batch_size:,} samples would take {format_seconds(step_s)}, over the limit of "
+            f"{MAX_STEP_S} s for an emulated step: give a smaller --batch-size, or a --step-time"
+        )
     if options.decode and workload.content != "image":
         raise SetupError(f"--decode decodes JPEGs, and workload {workload.name} has none")
     if options.checkpoint_async and not options.checkpoint_size:

@@ -7,6 +7,7 @@ import tensorflow as tf
 from stoker.data import example
 
 layers = tf.keras.layers
+_NO_LABEL = -(1 << 62)  # TensorFlow Datasets gives unlabelled images -1
 
 
 def _trivial(size: int, classes: int) -> Any:
@@ -61,12 +62,19 @@ def image_from_file(content: Any, label: Any, size: int, classes: int) -> tuple[
 
 
 def image_from_record(content: Any, _label: Any, size: int, classes: int) -> tuple[Any, Any]:
-    wanted = {
-        example.IMAGE: tf.io.FixedLenFeature([], tf.string),
-        example.LABEL: tf.io.FixedLenFeature([], tf.int64),
-    }
+    wanted = {key: tf.io.FixedLenFeature([], tf.string, "") for key in example.IMAGE_KEYS}
+    wanted |= {key: tf.io.FixedLenFeature([], tf.int64, _NO_LABEL) for key in example.LABEL_KEYS}
     features = tf.io.parse_single_example(content, wanted)
-    return image_from_file(features[example.IMAGE], features[example.LABEL], size, classes)
+    image, label = features[example.IMAGE], features[example.LABEL]
+    for key in example.IMAGE_KEYS[1:]:
+        image = tf.where(image == "", features[key], image)
+    for key in example.LABEL_KEYS[1:]:
+        label = tf.where(label == _NO_LABEL, features[key], label)
+    keys = f"{' or '.join(example.IMAGE_KEYS)}, and {' or '.join(example.LABEL_KEYS)}"
+    with tf.control_dependencies(
+        [tf.Assert((image != "") & (label != _NO_LABEL), [f"a record needs {keys}"])]
+    ):
+        return image_from_file(tf.identity(image), label, size, classes)
 
 
 def cube_from_record(content: Any, _label: Any, size: int, classes: int) -> tuple[Any, Any]:

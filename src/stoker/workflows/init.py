@@ -27,6 +27,7 @@ SHARED_FILE_SYSTEMS = {
     "fuse.juicefs",
 }
 TEMPLATE_GPUS = 8
+SANDBOX_SITE = Path("site-configs/sandbox.yaml")
 
 
 def _yaml_scalar(value: str) -> str:
@@ -66,6 +67,13 @@ def _storage_lines(mounts: Sequence[Mount], features: Sequence[str]) -> Iterator
         yield "  beeond:\n    kind: beeond\n    disk: /tmp  # change this to the compute nodes' own fast disk"
 
 
+def assumption(group: NodeGroup) -> str:
+    """Says which of the cluster's GPUs the config is for."""
+    kind = " ".join(filter(None, [group.gpu_type, "MIG slices" if group.has_only_slices else "GPUs"]))
+    others = f" Their other GPUs or MIG slices ({group.other_gpus}) are not used." if group.other_gpus else ""
+    return f"Assumed: jobs run on nodes of the partition {group.partition}, with {group.gpus} {kind} each.{others}"
+
+
 def site_config(
     group: NodeGroup | None,
     plugins: Sequence[str],
@@ -79,10 +87,9 @@ def site_config(
     ]
     if group:
         lines += ["slurm:", f"  partition: {_yaml_scalar(group.partition)}", "  # account: my-project"]
-        if gres and group.gpus not in (0, TEMPLATE_GPUS):
-            lines += [
-                f"  gres: gpu:{group.gpus}  # for every job: submit those that need no GPU with --gres=none"
-            ]
+        if group.other_gpus or (gres and group.gpus not in (0, TEMPLATE_GPUS)):
+            asked = ":".join(filter(None, ["gpu", group.other_gpus and group.gpu_type, str(group.gpus)]))
+            lines += [f"  gres: {asked}  # for every job: submit those that need no GPU with --gres=none"]
         if mem:
             lines += [
                 f"  mem: {mem}  # the partition's MaxMemPerNode, which the templates' --mem=0 would exceed"
@@ -96,9 +103,10 @@ def site_config(
     if group and group.gpus:
         model = re.search(r"[vah]100|(?<!g)b200|mi355", " ".join([group.gpu_type, *group.features]).lower())
         lines += [
+            f"# {assumption(group)}",
             "gpus:",
             f"  per_node: {group.gpus}",
-            f"  model: {model[0]}" if model else "  # model: h100",
+            f"  model: {model[0]}" if model and not group.has_only_slices else "  # model: h100",
         ]
     lines += ["storages:", *_storage_lines(mounts, group.features if group else [])]
     lines += ["datasets:", "  # imagenet: /path/to/imagenet/train  # TFRecord shards or JPEG class folders"]
@@ -110,7 +118,10 @@ def _inspect_cluster() -> tuple[str, NodeGroup | None, list[str]]:
     if not (groups := slurm.node_groups()):
         return socket.gethostname().partition(".")[0], None, []
     name = re.search(r"ClusterName\s*= (\S+)", commands.run(["scontrol", "show", "config"]))
-    best = max(groups, key=lambda group: (group.gpus * group.nodes, group.default))
+    best = max(
+        groups,
+        key=lambda group: (group.gpus * group.nodes * (not group.has_only_slices), group.gpus, group.default),
+    )
     return name[1] if name else "cluster", best, slurm.mpi_plugins()
 
 
@@ -121,13 +132,16 @@ def _shipped_files(gpus: int) -> Iterator[tuple[Path, str]]:
             yield path.relative_to(SHIPPED), re.sub(sized, rf"\g<1>{gpus}", path.read_text())
 
 
-def init(folder: Path, name: str | None) -> tuple[Path, list[Path], list[Path]]:
-    """Returns the site config, the files written, and those that were there already and are left alone."""
+def init(folder: Path, name: str | None) -> tuple[Path, list[Path], list[Path], str | None]:
+    """Returns the site config, the files written, those that were there already, and what was assumed of the GPUs."""
     if name and not re.fullmatch(r"\w[\w.-]*", name):
         raise SetupError(f"--name: '{name}' must do as a file's name: use letters, digits and _.-")
     cluster, group, plugins = _inspect_cluster()
     config = Path("site-configs", f"{name or cluster}.yaml")
+    if config == SANDBOX_SITE and not name:
+        config = config.with_stem("sandbox-cluster")
     files = dict(_shipped_files(group.gpus if group and group.gpus else TEMPLATE_GPUS))
+    files[SANDBOX_SITE] = (SHIPPED / SANDBOX_SITE).read_text()
     mem = slurm.memory_limit(group.partition) if group else None
     files[config] = site_config(group, plugins, host.mounts(), gres=(folder / "jobs").exists(), mem=mem)
     kept = [path for path in files if os.path.lexists(folder / path)]
@@ -137,4 +151,9 @@ def init(folder: Path, name: str | None) -> tuple[Path, list[Path], list[Path]]:
         (folder / path).write_text(files[path])
         if path.suffix == ".sh":
             (folder / path).chmod(0o755)
-    return folder / config, written, kept
+    return (
+        folder / config,
+        written,
+        kept,
+        assumption(group) if group and group.gpus and config in written else None,
+    )

@@ -1,11 +1,12 @@
-"""The options of `stoker data make`. Each field is a flag."""
+"""The options of `stoker data make` and `stoker data check`. Each field is a flag."""
 
 from typing import Annotated
 
 from pydantic import Field
 
-from stoker.job.options import Flag, SiteName, WorkloadName
+from stoker.job.options import Flag, FormatName, Globs, SiteName, WorkloadName
 from stoker.schema import Config, Count, Size, Whole
+from stoker.workload import Format
 
 
 class MakeOptions(Config):
@@ -34,9 +35,25 @@ class MakeOptions(Config):
         ),
     ] = None
     replicate: Annotated[str | None, Flag("Copy this dataset --copies times.", "PATH|URL")] = None
+    format: Annotated[
+        Format | None, Flag("Take only this format's files for --pack or --replicate.", "NAME")
+    ] = None
+    include: Annotated[
+        str | None, Flag("Take only the files that match for --pack or --replicate.", "GLOB,...")
+    ] = None
     copies: Annotated[Count, Flag("Number of copies that --replicate makes.", "N")] = 5
     gzip: Annotated[bool, Flag("Compress the TFRecord or tar files with gzip.")] = False
     seed: Annotated[Whole, Flag("Random seed for the samples and their order.", "N")] = 0
     ranks: Annotated[Count | None, Flag("Number of writing processes. Default: one for each core.", "N")] = (
         None
     )
+
+
+class CheckOptions(Config):
+    decode: Annotated[bool, Flag("Decode the JPEGs too.")] = False
+    site: SiteName = None
+    workload: Annotated[
+        str | None, Flag("Prefer this workload's format, and count tokens in its sequences.", "NAME|FILE")
+    ] = None
+    format: FormatName = None
+    include: Globs = None

@@ -1,4 +1,4 @@
-"""The TFRecord format: a length, its checksum, a payload, its checksum; perhaps all gzipped."""
+"""The TFRecord format: a length, its checksum, a payload, its checksum; perhaps all compressed."""
 
 import itertools
 import re
@@ -23,7 +23,8 @@ FRAME_BYTES = _SEAM.size
 MAX_RECORD_BYTES = 1 << 30
 
 
-_SHARD = re.compile(r"(\.tfrec(ords?)?|\d-of-\d+)(\.gz)?$", re.IGNORECASE)
+_SHARD = re.compile(r"(\.tfrec(ords?)?|\d-of-\d+)(\.gz|\.zlib|\.zz?)?$", re.IGNORECASE)
+_ZLIB_HEADERS = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")  # for each level of compression
 
 
 def _masked(crc: int) -> int:
@@ -55,16 +56,16 @@ def _starts_with_record(head: bytes | memoryview) -> bool:
     return len(head) >= HEADER.size and _masked(crc32c(head[:8])) == HEADER.unpack_from(head)[1]
 
 
-def is_gzip(head: bytes | memoryview) -> bool:
-    """Says whether a file is gzipped. A plain record of 559,903 bytes starts like gzip too."""
-    return bytes(head[:3]) == GZIP_MAGIC and not _starts_with_record(head)
+def is_compressed(head: bytes | memoryview) -> bool:
+    """Says whether a file is compressed, with GZIP or ZLIB. A plain record's length can start like either."""
+    return bytes(head[:3]).startswith((GZIP_MAGIC, *_ZLIB_HEADERS)) and not _starts_with_record(head)
 
 
 def records(chunks: Iterator[memoryview], keep: bool, offset: int = 0) -> Iterator[bytes]:
     """Verifies each record, and yields its payload or, without `keep`, b"". It holds on to no chunk."""
     first = next(chunks, memoryview(b""))
     chunks = itertools.chain([first], chunks)
-    return _parse(gunzip(chunks) if is_gzip(first) else chunks, keep, offset)
+    return _parse(gunzip(chunks) if is_compressed(first) else chunks, keep, offset)
 
 
 def _parse(chunks: Iterable[memoryview], keep: bool, offset: int) -> Iterator[bytes]:
@@ -133,7 +134,7 @@ def _skim(meter: Meter, file: File, extent: Extent) -> Iterator[bytes]:
     """Does what `records` does without `keep`, in the compiled kernel."""
     chunks = meter.chunks(file, extent.start, extent.end)
     first = next(chunks, memoryview(b""))
-    if not meter.compiled or is_gzip(first):
+    if not meter.compiled or is_compressed(first):
         yield from records(itertools.chain([first], chunks), False, extent.start)
         return
     scan = kernel.Scan(offset=extent.start, max_record_bytes=MAX_RECORD_BYTES)
@@ -162,7 +163,7 @@ class TFRecord(FileFormat):
 
     def starts_like(self, head: memoryview) -> bool:
         try:
-            return _starts_with_record(next(gunzip([head]), b"") if is_gzip(head) else head)
+            return _starts_with_record(next(gunzip([head]), b"") if is_compressed(head) else head)
         except Corrupt:
             return False
 
@@ -170,8 +171,8 @@ class TFRecord(FileFormat):
         offset = extent.start
         while offset < extent.end:
             header = meter.read(file, offset, min(offset + HEADER.size, extent.end))
-            if offset == 0 and is_gzip(header):
-                raise CannotSplit(f"{extent.name} is gzipped")
+            if offset == 0 and is_compressed(header):
+                raise CannotSplit(f"{extent.name} is compressed")
             length = payload_length(header, offset)
             yield offset
             offset += length + FRAME_BYTES
@@ -182,10 +183,10 @@ class TFRecord(FileFormat):
         return _skim(meter, file, extent)
 
     def image(self, sample: bytes) -> bytes:
-        return example.bytes_feature(sample, example.IMAGE)
+        return example.bytes_feature(sample, *example.IMAGE_KEYS)
 
     def label(self, sample: bytes) -> int:
-        return example.integer_feature(sample, example.LABEL)
+        return example.integer_feature(sample, *example.LABEL_KEYS)
 
     def make_sample(self, recipe: Recipe, size_bytes: int, rng: Generator) -> bytes:
         if recipe.content == "cube":

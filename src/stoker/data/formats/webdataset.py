@@ -124,7 +124,7 @@ class WebDataset(FileFormat):
 
     def sample_offsets(self, meter: Meter, file: File, extent: Extent) -> Iterator[int]:
         if extent.start == 0 and meter.read(file, 0, min(extent.end, len(GZIP_MAGIC))) == GZIP_MAGIC:
-            raise CannotSplit(f"{extent.name} is gzipped")
+            raise CannotSplit(f"{extent.name} is compressed")
         archive = _Archive(Skipping(meter, file, extent), keep=False)
         yield from (offset for offset, _ in archive.samples())
         archive.require_its_end(file, extent)

@@ -42,6 +42,11 @@ _AZURE_VARIABLES = {
     "AZURE_STORAGE_ACCOUNT_KEY": "account_key",
     "AZURE_STORAGE_SAS_TOKEN": "sas_key",
 }
+_STRAYS = {
+    "\r": "a carriage return, as a file with Windows line endings leaves",
+    "\n": "a line break",
+    " ": "a space",
+}
 _SECRET_NAME = re.compile("SECRET|KEY|TOKEN|PASSW|SAS|CONNECTION_STRING", re.IGNORECASE)
 
 
@@ -84,16 +89,38 @@ def _keys_from_process(name: str, profile: dict[str, str]) -> dict[str, str]:
     return {ours: value for ours, value in found if value}
 
 
+def _checked(setting: str, value: str, where: str) -> str:
+    """Refuses what would make obstore panic, without quoting it. An endpoint loses its user and password."""
+    if stray := re.search(r"[^!-~]", value):
+        what = _STRAYS.get(stray[0], "a character that is not printable ASCII")
+        raise SetupError(f"{where} holds {what}: remove it")
+    if setting != "endpoint":
+        return value
+    if not (
+        address := re.fullmatch(
+            r"(https?://)(?:.*@)?((?:[\w.-]+|\[[\da-f:]+\])(?::\d{1,5})?(?:/[^?#]*)?)", value, re.IGNORECASE
+        )
+    ):
+        raise SetupError(f"{where} is not a server's address: write it as https://HOST or http://HOST:PORT")
+    return address[1].lower() + address[2]
+
+
 def _from_environment(variables: dict[str, str]) -> dict[str, str]:
     """Returns the variables that are set, by obstore's names. Of two for one name, the later wins."""
-    return {ours: os.environ[name] for name, ours in variables.items() if os.environ.get(name)}
+    return {
+        ours: _checked(ours, os.environ[name], name)
+        for name, ours in variables.items()
+        if os.environ.get(name)
+    }
 
 
 def _aws(profile: str | None, anonymous: bool) -> dict[str, str]:
     """Follows the AWS CLI: keys in the environment beat any profile but one that the storage names."""
     named = profile or os.environ.get("AWS_PROFILE")
     found = _profile(named or "default")
-    address = {name.removesuffix("_url"): found[name] for name in ("region", "endpoint_url") if name in found}
+    address = {
+        name.removesuffix("_url"): found[name] for name in ("region", "endpoint_url") if found.get(name)
+    }
     address |= _from_environment(_AWS_ADDRESS)
     if anonymous:
         return address
@@ -112,6 +139,7 @@ def _aws(profile: str | None, anonymous: bool) -> dict[str, str]:
 def _azure() -> dict[str, str]:
     pairs = (part.partition("=") for part in os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";"))
     found = {_CONNECTION_KEYS[key]: value for key, _, value in pairs if key in _CONNECTION_KEYS}
+    found = {ours: _checked(ours, value, "AZURE_STORAGE_CONNECTION_STRING") for ours, value in found.items()}
     return found | _from_environment(_AZURE_VARIABLES)
 
 
@@ -126,7 +154,9 @@ def settings(place: Place) -> dict[str, str]:
         found, names["endpoint"] = {}, "base_url"
     else:
         return {}
-    return found | {theirs: options[ours] for ours, theirs in names.items() if ours in options}
+    found |= {theirs: options[ours] for ours, theirs in names.items() if ours in options}
+    where = "the {} that the site config or the AWS profile gives for {}"
+    return {name: _checked(name, value, where.format(name, place.url)) for name, value in found.items()}
 
 
 def redacted(text: str, environment: dict[str, str] | None = None) -> str:
@@ -134,4 +164,4 @@ def redacted(text: str, environment: dict[str, str] | None = None) -> str:
     for name, value in (environment or os.environ).items():
         if _SECRET_NAME.search(name) and len(value) >= 8:
             text = text.replace(value, "***")
-    return re.sub(r"(https?://)(?:[^\s/@]*@)?([^\s?]+)(?:\?\S+)?", r"\1\2", text)
+    return re.sub(r"(https?://)(?:[^\s?]*@)?([^\s?]+)(?:\?\S+)?", r"\1\2", text)

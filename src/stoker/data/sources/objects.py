@@ -16,6 +16,7 @@ from obstore.store import AzureStore, GCSStore, S3Store
 from stoker.data.source import ListedFile, Place
 from stoker.data.sources import credentials
 from stoker.data.sources.retry import Dropped, Missing, Refused, RemoteError, Retrier
+from stoker.data.sources.s3_listing import list_with_botocore
 from stoker.errors import SetupError
 
 PART_BYTES = 16 << 20
@@ -30,6 +31,13 @@ _NO_BUCKET = re.compile("NoSuchBucket|ContainerNotFound")
 _BAD_KEYS = re.compile("InvalidAccessKeyId|SignatureDoesNotMatch|ExpiredToken|InvalidToken|Authentication")
 _NO_KEYS = re.compile(r"169\.254\.|metadata\.google|token request")
 _NO_ANSWER = re.compile("HTTP error|error sending request|body error|error decoding response body")
+_ODD_KEY = re.compile(
+    r'(?:Path|Error parsing Path) (".*?")(?: contained empty path segment|: Encountered illegal)', re.DOTALL
+)
+
+
+class OddKey(SetupError):
+    """obstore can neither read such a key nor list the page that holds it."""
 
 
 class ObjectFile:
@@ -93,11 +101,15 @@ class ObjectSource:
         if not ours:
             return error
         place = self._place
+        if odd := _ODD_KEY.search(summary):
+            return OddKey(
+                f"{place.url} holds the key {odd[1]}, which has '//' or a control character: rename it"
+            )
         status = re.search(r"status code: ((\d{3})[^:]*)", summary)
         code = re.search(r"<Code>(\w+)</Code>", summary)
         reply = " ".join(filter(None, [status and status[1], code and f"({code[1]})"]))
         number = int(status[2]) if status else 0
-        server = re.search(r"https?://[^/\s\"]+", summary)
+        server = re.search(r"https?://[^/\s\"]+", credentials.redacted(summary))
         if _NO_KEYS.search(summary):  # it was asking the node's metadata service or a token service
             return Dropped(f"got no credentials for {place.url}: {credentials.REMEDY[place.scheme]}")
         if number in _BUSY or (code and code[1] in ("SlowDown", "InternalError")):
@@ -137,7 +149,16 @@ class ObjectSource:
             page, pages = next(current, None), current
             return page
 
-        while page := self._retry(next_page):
+        while True:
+            try:
+                page = self._retry(next_page)
+            except OddKey:
+                if self._place.scheme != "s3":
+                    raise
+                yield from (file for file in list_with_botocore(self._place, after) if file.name not in seen)
+                return
+            if not page:
+                return
             for name, size in ((found["path"], found["size"]) for found in page):
                 if name not in seen:
                     seen.add(name)

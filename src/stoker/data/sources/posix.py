@@ -100,22 +100,24 @@ class PosixSource:
         """
         with os.scandir(self.root + folder.prefix) as entries:
             while some := [*itertools.islice(entries, at_once)]:
-                names = [entry.name for entry in some if not entry.is_dir()]
-                folders = [entry for entry in some if entry.is_dir()] if len(names) < len(some) else []
+                names = [entry.name for entry in some if not _can_be_entered(entry)]
+                folders = list(filter(_can_be_entered, some)) if len(names) < len(some) else []
                 yield names, [found for entry in folders if (found := _enter(folder, entry))]
 
     def sizes(self, prefix: str, names: Names) -> Sequence[int]:
-        """Returns the sizes of files in one folder. Anything but a plain file, or a link to one, has none."""
+        """Returns the sizes of files in one folder. What cannot be read has the negative of its errno."""
         sizes, folder = [], os.open(self.root + prefix, os.O_RDONLY | os.O_DIRECTORY)
         try:
             for name in names:
                 try:
                     found = os.stat(name, dir_fd=folder)
-                    sizes.append(found.st_size if S_ISREG(found.st_mode) else 0)
-                except FileNotFoundError:
-                    sizes.append(0)
+                    sizes.append(found.st_size if S_ISREG(found.st_mode) else -errno.EACCES)
+                except FileNotFoundError:  # unless it is a link, it has just been removed
+                    sizes.append(-errno.ENOENT if os.path.islink(self.root + prefix + name) else 0)
                 except OSError as error:
-                    raise OSError(error.errno, error.strerror, self.root + prefix + name) from None
+                    if error.errno not in (errno.EACCES, errno.ELOOP, errno.ENOTDIR):
+                        raise OSError(error.errno, error.strerror, self.root + prefix + name) from None
+                    sizes.append(-error.errno)
         finally:
             os.close(folder)
         return sizes
@@ -126,7 +128,8 @@ class PosixSource:
             for names, subfolders in self.scan(folder, 1000):
                 folders += subfolders
                 paths = (folder.prefix + name for name in names)
-                yield from map(ListedFile, paths, self.sizes(folder.prefix, names))
+                sizes = (max(0, size) for size in self.sizes(folder.prefix, names))
+                yield from map(ListedFile, paths, sizes)
 
     def open(self, name: str, random: bool = False) -> PosixFile:
         if self.direct:
@@ -159,6 +162,13 @@ class PosixSource:
             with suppress(OSError):
                 os.unlink(partial)
             raise
+
+
+def _can_be_entered(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir() and (entry.name == "lost+found" or os.access(entry, os.R_OK | os.X_OK))
+    except OSError:  # such as a link to itself, which `sizes` then reports
+        return False
 
 
 def _enter(parent: Subfolder, entry: os.DirEntry[str]) -> Subfolder | None:

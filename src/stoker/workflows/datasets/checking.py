@@ -13,12 +13,14 @@ from stoker.data.listing import list_here
 from stoker.data.loaders import loader_named
 from stoker.data.loaders.base import Sample, image_decoder
 from stoker.data.meter import Meter, naming_the_file
+from stoker.data.selection import Selection
 from stoker.data.source import FILE_READ_BYTES, URL_READ_BYTES, Extent, Place, Source, connect
 from stoker.errors import StokerError
 from stoker.log import Every, say
 from stoker.record import Settings
 from stoker.storage import find_data, load_checked_site
 from stoker.units import format_size
+from stoker.workflows.make_options import CheckOptions
 from stoker.workload import Format, load_workload
 
 
@@ -29,6 +31,7 @@ class Checked:
     samples: int
     bytes: int
     ignored_files: int
+    notes: list[str]
 
 
 def _verify_companions(source: Source, file_format: FileFormat, extents: list[Extent]) -> None:
@@ -66,20 +69,22 @@ def _read_all(data: Place, catalog: Catalog, decode: bool) -> int:
     return samples
 
 
-def check(name: str, site_name: str | None, decode: bool, workload: str | None = None) -> Checked:
+def check(name: str, options: CheckOptions) -> Checked:
     """Reads every sample, and raises a StokerError at the first that is damaged."""
-    site = load_checked_site(site_name)
+    site = load_checked_site(options.site)
     os.environ.update(site.environment)
     data = find_data(site, name)
     with tempfile.TemporaryDirectory(prefix="stoker-catalog-") as scratch:
-        found = list_here(data, Path(scratch), load_workload(workload) if workload else None)
-        samples = _read_all(data, found, decode)
+        workload = load_workload(options.workload) if options.workload else None
+        selection = Selection.of(workload, options.format, options.include)
+        found = list_here(data, Path(scratch), workload, selection)
+        samples = _read_all(data, found, options.decode)
     made = None if data.scheme else manifest.load(Path(data.url))
     if made and made.bytes is None:
         raise StokerError(f"{data.url} is unfinished: repeat the `stoker data make` that began it")
-    if made and (made.recipe.files, made.bytes) != (found.files, found.bytes):
+    if made and not selection.include and (made.recipe.files, made.bytes) != (found.files, found.bytes):
         raise StokerError(
             f"{data.url} was made with {made.recipe.files:,} files of {made.bytes:,} bytes in all, "
             f"and now has {found.files:,} of {found.bytes:,}"
         )
-    return Checked(found.format, found.files, samples, found.bytes, found.ignored)
+    return Checked(found.format, found.files, samples, found.bytes, found.ignored, found.notes)

@@ -16,6 +16,7 @@ from stoker.data.formats import format_named
 from stoker.data.listing import list_here
 from stoker.data.making import MakePlan
 from stoker.data.manifest import Manifest, Recipe
+from stoker.data.selection import Selection
 from stoker.errors import SetupError
 from stoker.log import say
 from stoker.site import Site
@@ -99,6 +100,10 @@ def make(folder: Path, options: MakeOptions) -> Manifest:
         options.pack and options.replicate
     ):
         raise SetupError("give one of --files, --size and --memory-times, and one of --pack and --replicate")
+    if (options.format or options.include) and not (options.pack or options.replicate):
+        raise SetupError(
+            "--format and --include choose the files of --pack or --replicate. To write a format, give its --workload"
+        )
     site, workload = load_checked_site(options.site), load_workload(options.workload)
     os.environ.update(site.environment)
     granted, folder = allocation.current(), folder.absolute()
@@ -110,7 +115,10 @@ def make(folder: Path, options: MakeOptions) -> Manifest:
             origin = find_data(site, name)
             if folder.resolve().is_relative_to(Path(origin.url).resolve()):
                 raise SetupError(f"{folder} is inside {origin.url}, and would become a part of it")
-            found = list_here(origin, Path(scratch), None if options.pack else workload)
+            selection = Selection(format=options.format, include=options.include)
+            found = list_here(origin, Path(scratch), None if options.pack else workload, selection)
+            for note in found.notes:
+                say(note)
             recipe = _derived(options, workload, origin.url, found)
             expected_bytes = found.bytes * (options.copies if options.replicate else 1)
         else:

@@ -1,6 +1,7 @@
 """`stoker sweep`. Slurm holds the queue and the records hold the outcomes, so nothing has to stay running."""
 
 import os
+import re
 import secrets
 import shlex
 import shutil
@@ -15,7 +16,7 @@ from typing import Literal
 
 from stoker.cluster import commands, host, signals
 from stoker.cluster.nodes import undoing
-from stoker.errors import SetupError, StokerError
+from stoker.errors import Cancelled, SetupError, StokerError
 from stoker.log import say
 from stoker.probe_result import ProbeResult
 from stoker.record import FILE_NAME, UNFINISHED, Record, StorageFacts, load_record, save_record
@@ -39,11 +40,21 @@ from stoker.workflows.sweep.plan import load_plan
 
 SLURM_TIMEOUT_S = 120
 LONGEST_POLL_S = 30
+MOST_FAILED_POLLS = 10  # in a row
 KINDS: dict[str, Literal["run", "probe", "contract"]] = {
     "run": "run",
     "probe": "probe",
     "validate": "contract",
 }
+
+
+class SlurmFailed(StokerError):
+    def __init__(self, program: str, reason: str) -> None:
+        self.reason = reason
+        super().__init__(
+            f"Slurm's {program} failed ({reason}). Jobs that are in the queue stay there. "
+            f"Run this again once {program} works: `scontrol ping` tells whether Slurm is up"
+        )
 
 
 def _environment(sweep: Sweep) -> dict[str, str]:
@@ -63,7 +74,15 @@ def _environment(sweep: Sweep) -> dict[str, str]:
 def _slurm(sweep: Sweep, argv: Sequence[str]) -> str:
     commands.require(argv[0], "a sweep needs Slurm. To try one here: stoker sandbox -- stoker sweep PLAN")
     site = activation.variables(sweep.site_file) if sweep.site_file and argv[0] == "sbatch" else {}
-    return commands.run(argv, SLURM_TIMEOUT_S, site | _environment(sweep))
+    try:
+        return commands.run(argv, SLURM_TIMEOUT_S, site | _environment(sweep))
+    except Cancelled:
+        raise
+    except StokerError as error:
+        said = (
+            "; ".join(line.strip() for line in str(error).splitlines()[1:]) or str(error).rpartition("` ")[2]
+        )
+        raise SlurmFailed(argv[0], re.sub(rf"{argv[0]}: (error|fatal): ", "", said)) from None
 
 
 def _queue(sweep: Sweep) -> dict[tuple[str | None, str], str]:
@@ -165,10 +184,9 @@ def _submit(sweep: Sweep, folder: Path, chosen: Sequence[SweepJob]) -> None:
                 job_id = _sbatch(sweep, point_command(sweep, folder, job, submitted))
                 jobs[job.name] = job.with_changes(id=job_id)
                 submitted.append(jobs[job.name])
-            except StokerError as error:
-                refusal = "; ".join(line.strip() for line in str(error).splitlines()[1:]) or str(error)
-                say(f"Slurm refused {job.name}: {refusal}")
-                jobs[job.name] = job.with_changes(refusal=refusal)
+            except SlurmFailed as error:
+                say(f"Slurm refused {job.name}: {error.reason}")
+                jobs[job.name] = job.with_changes(refusal=error.reason)
             save()
     if chosen and not submitted:
         raise SetupError("Slurm refused every job: see the site config's 'slurm' keys and the plan's 'nodes'")
@@ -261,9 +279,17 @@ def status(folder: Path) -> bool:
 
 def wait(folder: Path) -> bool:
     sweep, began = Sweep.load(folder), time.monotonic()
-    while _is_queued(sweep):
+    failures = 0
+    while True:
+        try:
+            if not _is_queued(sweep):
+                return status(folder)
+            failures = 0
+        except SlurmFailed as error:  # a busy controller times out now and then
+            if (failures := failures + 1) > MOST_FAILED_POLLS:
+                raise
+            say(f"squeue failed ({error.reason}), and will be asked again")
         time.sleep(min(LONGEST_POLL_S, 0.5 + (time.monotonic() - began) / 30))
-    return status(folder)
 
 
 def cancel(folder: Path) -> None:

@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from stoker import SHIPPED
 from stoker.errors import SetupError
 from stoker.job.options import Options, PipelineOptions, flags_of
+from stoker.log import say
 from stoker.probe_result import ProbeName
 from stoker.probes.options import PROBE_OPTIONS, Target
 from stoker.schema import Command, Config, Count, Seconds, choices, read_yaml, validate
@@ -113,7 +114,21 @@ def load_plan(name: str) -> SweepPlan:
     if not path:
         raise SetupError(f"no plan '{name}' (give a file, or a name in jobs/plans/); {choices(name, known)}")
     stem = "".join(each if each.isalnum() or each == "-" else "_" for each in path.stem)[:64].lstrip("-")
-    return validate(SweepPlan, {"name": stem or "sweep", **read_yaml(path)}, name)
+    plan = validate(SweepPlan, {"name": stem or "sweep", **read_yaml(path)}, name)
+    _warn_of_bare_time_limits(plan, name)
+    return plan
+
+
+def _warn_of_bare_time_limits(plan: SweepPlan, where: str) -> None:
+    given = [
+        *plan.matrix.get("time_limit", []),
+        *(each.get("time_limit") for each in [plan.settings, *plan.include]),
+    ]
+    for bare in dict.fromkeys(str(value) for value in given if re.fullmatch(r"[\d.]+", str(value))):
+        say(
+            f"warning: {where}: 'time_limit: {bare}' means {bare} seconds here, though Slurm would take it for "
+            f"minutes. Write {bare}s or {bare}min"
+        )
 
 
 def _point(values: Mapping[str, Value], where: str) -> SweepPoint:

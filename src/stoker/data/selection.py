@@ -1,0 +1,38 @@
+"""Holds what the user has said of which files in a folder are the dataset."""
+
+import fnmatch
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from stoker.schema import Frozen
+from stoker.workload import Format, Workload
+
+
+class Selection(Frozen):
+    """Says which of a folder's files the user has chosen. The listing's tasks find it in the catalog's folder."""
+
+    format: Format | None = None
+    include: str | None = None  # globs, with commas between. One with no slash is for the files' own names
+
+    @staticmethod
+    def of(workload: Workload | None, file_format: Format | None, include: str | None) -> "Selection":
+        """A workload's format is only a preference, but files that are raw can be found in no other way."""
+        is_raw = workload and workload.format == "raw" and workload.include
+        return Selection(
+            format=file_format or ("raw" if is_raw else None),
+            include=include or (workload and workload.include),
+        )
+
+    def save(self, folder: Path) -> None:
+        (folder / "selection").write_text(json.dumps(self.model_dump()))
+
+    @staticmethod
+    def load(folder: Path) -> "Selection":
+        return Selection(**json.loads((folder / "selection").read_text()))
+
+    def includes(self) -> Callable[[str], object]:
+        globs = [each.strip().removeprefix("./") for each in (self.include or "*").split(",")]
+        patterns = [("" if "/" in glob else "(.*/)?(?!.*/)") + fnmatch.translate(glob) for glob in globs]
+        return re.compile("|".join(patterns), re.DOTALL).match
