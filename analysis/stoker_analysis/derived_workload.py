@@ -72,7 +72,10 @@ def from_reads(
 
 def from_darshan(summary: Summary) -> DerivedWorkload:
     if not (data := summary.data) or not data.seconds:
-        raise SetupError("these logs show no reading of data files, so no workload can be derived from them")
+        raise SetupError(
+            "these logs show no reading of data files, so no workload can be derived from them"
+            ": watch the job with `stoker watch`"
+        )
     extension, rate = data.extension.lower(), data.bytes_read / data.seconds / data.readers
     at_random = data.consecutive_share is not None and data.consecutive_share <= 0.5
     read_bytes = data.bytes_read / max(1, data.reads)

@@ -72,7 +72,10 @@ def load_checked_record(file: Path) -> Record:
             or record.ranks < 1
             or (record.settings and record.settings.batch_size < 1)
         ):
-            raise SetupError(f"{file}: a damaged record: its counts and times cannot all be true")
+            raise SetupError(
+                f"{file}: a damaged record: its counts and times cannot all be true"
+                ". Restore it from a copy, or repeat the run"
+            )
     return record
 
 

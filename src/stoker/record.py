@@ -324,7 +324,7 @@ def load_record(path: Path) -> Record:
         first = error.errors()[0]
         if first["loc"] == ("format",):
             raise SetupError(
-                f"{path}: a record of format {first['input']}; this Stoker reads format {FORMAT}. Upgrade it"
+                f"{path}: a record of format {first['input']}; this Stoker reads format {FORMAT}. Upgrade Stoker"
             ) from None
         key = ".".join(map(str, first["loc"]))
         raise SetupError(f"{path}: not a Stoker record, or a damaged one ({key} {first['msg']})") from None

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import PydanticSerializationError, to_jsonable_python
+from pydantic_core import ErrorDetails, PydanticSerializationError, to_jsonable_python
 
 from stoker import units
 from stoker.errors import SetupError
@@ -94,12 +94,37 @@ class Config(Frozen):
 M = TypeVar("M", bound=BaseModel)
 
 
+_PROBLEMS = {
+    "missing": "this key is required: add it",
+    "greater_than": "{input} is too small: it must be above {gt:,}",
+    "greater_than_equal": "{input} is too small: it must be at least {ge:,}",
+    "less_than": "{input} is too large: it must be below {lt:,}",
+    "less_than_equal": "{input} is over the limit of {le:,}",
+    "literal_error": "cannot be '{input}': give {expected}",
+    "bool_parsing": "cannot be '{input}': give true or false",
+    "float_parsing": "cannot be '{input}': give a number",
+    "int_parsing": "cannot be '{input}': give a whole number",
+    "finite_number": "cannot be '{input}': give a number",
+    "string_type": "expected one value, and not a list or further keys. Quote it if it has brackets or a colon",
+    "list_type": "expected a list, such as [a, b]",
+    **dict.fromkeys(
+        ["dict_type", "model_type"], "expected lines of the form 'key: value', indented below it"
+    ),
+}
+
+
+def problem_in_words(problem: ErrorDetails) -> str:
+    if text := _PROBLEMS.get(problem["type"]):
+        return text.format(input=problem["input"], **problem.get("ctx", {}))
+    return problem["msg"].removeprefix("Value error, ")
+
+
 def validate(model: type[M], data: object, where: str) -> M:
     try:
         return model.model_validate(data)
     except ValidationError as error:
         problems = [
-            [where, ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")]
+            [where, ".".join(map(str, problem["loc"])), problem_in_words(problem)]
             for problem in error.errors()[:10]
         ]
         raise SetupError("\n".join(": ".join(filter(None, parts)) for parts in problems)) from None

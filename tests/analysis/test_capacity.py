@@ -299,9 +299,9 @@ def test_a_plan_calls_a_size_bound_by_metadata_only_where_the_probes_report_does
     [
         ([*V100, "--bandwidth", "2,5 GB/s"], "--bandwidth: the comma in '2,5 GB/s' is ambiguous"),
         ([*V100, "--bandwidth", "10Gb/s"], "may mean bits or bytes"),
-        ([*V100, "--bandwidth", "0"], "--bandwidth: Input should be greater"),
-        ([*V100, "--iops=100", "--gpus", "0"], "--gpus: Input should be greater"),
-        (["--gpu-rate=nan", "--sample-size=1kB", "--iops=1"], "--gpu-rate: Input should be"),
+        ([*V100, "--bandwidth", "0"], "--bandwidth: 0 is too small"),
+        ([*V100, "--iops=100", "--gpus", "0"], "--gpus: 0 is too small"),
+        (["--gpu-rate=nan", "--sample-size=1kB", "--iops=1"], "--gpu-rate: cannot be 'nan'"),
         (["--gpu-rate=5", "--iops=1"], "give --sample-size"),
         (["--workload=resnet152", "--gpu=h100", "--iops=1"], "no step time is published"),
         ([*V100, "--iops=1", "--burst-credits=1TB"], "give both"),

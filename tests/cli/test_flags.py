@@ -28,7 +28,7 @@ def test_a_new_field_is_at_once_a_flag_and_a_key_of_a_plan(tmp_path):
         return command(sys.executable, "-c", WITH_A_NEW_FIELD, *words, cwd=tmp_path).stdout
 
     shown = " ".join(changed_stoker("run", "--help").split())
-    assert "--spin-up TIME Wait this long for the disks. Default: 7." in shown
+    assert "--spin-up TIME Wait this long for the disks. Default: 7 s." in shown
     assert json.loads(changed_stoker("run", "--spin-up", "2min"))["spin_up"] == 120
     (tmp_path / "plan.yaml").write_text("settings: {data: .}\nmatrix: {spin_up: [1min]}")
     assert "stoker run --data=. --spin-up=60.0" in changed_stoker("sweep", "plan.yaml", "--dry-run")
@@ -42,13 +42,13 @@ def test_listing_the_commands_does_not_import_pydantic():
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [
-        ("run --read-threads=2000", "stoker: --read-threads: Input should be less than or equal to 1024"),
-        ("run --loader=abacus", "stoker: --loader: Input should be 'tensorflow'"),
+        ("run --read-threads=2000", "stoker: --read-threads: 2000 is over the limit of 1,024"),
+        ("run --loader=abacus", "stoker: --loader: cannot be 'abacus': give 'tensorflow'"),
         ("run --no-direct", "No such option"),
         ("validate --epochs=2", "No such option"),
-        ("validate --repeats=1", "stoker: --repeats: Input should be greater than or equal to 2"),
+        ("validate --repeats=1", "stoker: --repeats: 1 is too small: it must be at least 2"),
         ("probe decode --step-time=1", "No such option"),
-        ("probe decode --cache=tepid", "stoker: --cache: Input should be 'cold' or 'warm'"),
+        ("probe decode --cache=tepid", "stoker: --cache: cannot be 'tepid': give 'cold' or 'warm'"),
         ("data make new --files=1.5", "stoker: --files: '1.5' is not a whole number"),
     ],
 )

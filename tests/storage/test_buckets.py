@@ -318,7 +318,7 @@ def test_a_password_in_the_endpoint_reaches_no_result_whether_the_server_answers
     (site := tmp_path / "brief.yaml").write_text(
         f"storages: {{b: {{kind: s3, url: '{s3.url}', retry_for: 1s}}}}"
     )
-    for status, address in [(0, s3.keys["endpoint"]), (2, f"http://127.0.0.1:{closed}")]:
+    for status, address in [(0, s3.keys["endpoint"]), (1, f"http://127.0.0.1:{closed}")]:
         variables = s3.environment | {"AWS_ENDPOINT_URL": address.replace("//", "//me:hunter2@")}
         flags = ["--site", site, "--data", url, "--step-time=0", "--out", out := tmp_path / f"out-{status}"]
         done = stoker("run", *flags, env=variables, status=status)

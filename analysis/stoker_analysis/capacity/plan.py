@@ -146,7 +146,10 @@ def make_plan(
     probes = [record for record in done if record.probe and record.probe.files]
     runs = runs_of_workload([record for record in done if not record.probe], question)
     if records and not runs and not probes:
-        raise SetupError("none of the records is a finished run, validation or probe files")
+        raise SetupError(
+            "none of the records is a finished run, validation or probe files"
+            ": name one that is, or give the storage's --bandwidth"
+        )
     if question.idle and not question.duration:
         raise SetupError("--idle is the time between periods of reading, so give their --duration too")
     demand = demand_of(question, runs)

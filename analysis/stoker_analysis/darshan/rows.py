@@ -72,7 +72,8 @@ def _rows_of(log: Any, module: str) -> Array:
     parts = [np.empty(0, _ROW)]
     while chunk := b"".join(islice(contents, 10_000)):
         found = np.frombuffer(chunk, layout)
-        parts.append(rows := np.zeros(len(found), _ROW))
+        rows: Array = np.zeros(len(found), _ROW)
+        parts.append(rows)
         rows["id"], rows["rank"], rows["module"] = found["id"], found["rank"], list(STRUCTS).index(module)
         for name in _COUNTERS:
             for own in {name, *_OTHER_NAMES.get(name, "").split()}.intersection(counters):

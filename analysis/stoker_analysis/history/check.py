@@ -194,7 +194,10 @@ def accept(outcome: Outcome, only: str | None = None) -> list[SeriesFinding]:
         each for each in outcome.alarms if not only or only == each.series.id or only in each.series.name
     ]
     if only and not chosen:
-        raise SetupError(f"no alarm's series has '{only}' as its ID or in its name")
+        raise SetupError(
+            f"no alarm's series has '{only}' as its ID or in its name"
+            ": `stoker check` with no --accept lists the alarms"
+        )
     earlier = read_acceptances(outcome.results, {each.series.id for each in chosen}, [])
     for finding in chosen:
         series, judgement = finding.series, finding.judgement

@@ -21,6 +21,17 @@ for module in (setup, data, run, watch, validate, probe, sweep, report, plan, ch
     app.add_typer(module.app)
 
 
+def _summarise_commands(group: typer.Typer) -> None:
+    """Gives each command the first sentence of its help as a summary, which typer would cut off at the line's end."""
+    for command in group.registered_commands:
+        command.short_help = (command.callback.__doc__ or "").partition(". ")[0].rstrip(".") + "."
+    for inner in group.registered_groups:
+        _summarise_commands(inner.typer_instance or typer.Typer())
+
+
+_summarise_commands(app)
+
+
 def _print_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version

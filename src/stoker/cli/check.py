@@ -79,7 +79,9 @@ def check(
     from stoker_analysis.words import printable
 
     if series and not accept:
-        raise SetupError("--series goes with --accept")
+        raise SetupError(
+            "--series goes with --accept, and says which alarm to accept: add that, or leave this out"
+        )
     asked = {"on_regression": on_regression}
     command = (
         load_site(site) if on_regression is None else validate(Site, asked, "--on-regression")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperArgument, TyperCommand
 
 from stoker.errors import SetupError
 
@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     from pydantic.fields import FieldInfo
 
 M = TypeVar("M", bound="BaseModel")
+
+
+# typer would show an argument as {PATH...}... and <list[Path]>, and has no setting for it.
+TyperArgument.get_usage_pieces = lambda self, ctx: [str(self.metavar)]  # type: ignore[method-assign]
+TyperArgument.get_help_record = lambda self, ctx: (str(self.metavar), self.help or "")  # type: ignore[method-assign]
 
 
 def flag(metavar: str, text: str) -> Any:
@@ -40,10 +45,16 @@ def _parameter(name: str, field: "FieldInfo") -> inspect.Parameter:
     [described] = [each for each in field.metadata if isinstance(each, Flag)]
     text, is_switch = described.help, field.annotation is bool
     if is_switch:  # one that is on by default gets typer's pair, --NAME and --no-NAME
-        declared = typer.Option(field.default, *([] if field.default else [_spelling(name)]), help=text)
+        declared = typer.Option(
+            field.default,
+            *([] if field.default else [_spelling(name)]),
+            help=text + " Default: on." * field.default,
+            show_default=False,
+        )
     else:
         if isinstance(field.default, str | int | float) and "Default:" not in text:
-            text += f" Default: {field.default}."
+            in_seconds = described.metavar == "TIME" and not isinstance(field.default, str)
+            text += f" Default: {field.default}{' s' * in_seconds}."
         declare: Any = typer.Argument if described.positional else typer.Option
         declared = declare(None, metavar=described.metavar, help=text, show_default=False)
     return inspect.Parameter(
@@ -105,6 +116,8 @@ def parsed(model: type[M], context: typer.Context) -> M:
     """Returns the model, filled from those of the command's flags that are its fields."""
     from pydantic import ValidationError
 
+    from stoker.schema import problem_in_words
+
     given = {
         name: value
         for name, value in context.params.items()
@@ -114,5 +127,4 @@ def parsed(model: type[M], context: typer.Context) -> M:
         return model.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
-        message = problem["msg"].removeprefix("Value error, ")
-        raise SetupError(f"{_spelling(str(problem['loc'][0]))}: {message}") from None
+        raise SetupError(f"{_spelling(str(problem['loc'][0]))}: {problem_in_words(problem)}") from None

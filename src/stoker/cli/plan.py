@@ -20,7 +20,7 @@ def plan(
     gpus: Annotated[
         Text, flag("N", "Number of GPUs to plan for. Default: as in the largest run, or one node.")
     ] = None,
-    gpu_rate: Annotated[Text, flag("N", "Samples/s that one GPU consumes.")] = None,
+    gpu_rate: Annotated[Text, flag("N", "Number of samples that one GPU consumes in a second.")] = None,
     sample_size: Annotated[Text, flag("SIZE", "Size of one sample, such as 100kB.")] = None,
     workload: Annotated[
         Text, flag("NAME", "Workload that sets the sample size, or selects among the records.")
@@ -36,14 +36,14 @@ def plan(
     busy: Annotated[Text, flag("SHARE", "Share of the time that a fed GPU is busy. Default: 0.9.")] = None,
     target: Annotated[Text, flag("N", "Samples/s to reach. Default: enough to feed the GPUs.")] = None,
     model: Annotated[
-        Text, flag("8b|70b|405b|1t", "Plan checkpoints of this Llama 3 model, in place of the reading.")
+        Text, flag("8b|70b|405b|1t", "Find the best interval between checkpoints of this Llama 3 model.")
     ] = None,
     checkpoint_size: Annotated[
         Text, flag("SIZE", "Plan checkpoints of this size, in place of --model.")
     ] = None,
     mtbf: Annotated[
         Text,
-        flag("TIME", "Mean time between failures of one GPU, with its share of all else. Default: 50000h."),
+        flag("TIME", "Mean time between the job's failures, multiplied by its GPUs. Default: 50000h."),
     ] = None,
     save_time: Annotated[
         Text, flag("TIME", "Time to save a checkpoint. Default: from the records, or from the bandwidth.")
@@ -74,12 +74,16 @@ def plan(
     for problem in inputs.unreadable:
         print(f"stoker: skipped {problem}", file=sys.stderr)
     if paths and not inputs.runs:
-        raise SetupError("a plan needs records (record.json), and these paths hold none that can be read")
+        raise SetupError(
+            "a plan needs records (record.json), and these paths hold none that can be read"
+            ": name a run's folder, or give a --bandwidth and no path"
+        )
     config, configured, records = load_site(site), [], [run.record for run in inputs.runs]
     if of_checkpoints.is_asked(records):
         if unused := sorted(question.model_fields_set - of_checkpoints.model_fields_set):
             raise SetupError(
-                f"--{unused[0].replace('_', '-')} is for planning the reading: ask that separately"
+                f"--{unused[0].replace('_', '-')} is for planning how many GPUs are fed, and not checkpoints: "
+                "plan the two in separate commands"
             )
         intervals = plan_checkpoints(of_checkpoints, records, config)
         page, figures = checkpoint_plan_page(intervals), checkpoint_plan_figures(intervals)

@@ -4,7 +4,8 @@ from stoker.cli import flags
 
 app = typer.Typer()
 probe = typer.Typer(
-    help="Take raw measurements: files, write, checkpoint, decode and gds.", no_args_is_help=True
+    help="Measure files, writes, checkpoints or decoding alone.",
+    no_args_is_help=True,
 )
 app.add_typer(probe, name="probe")
 
@@ -20,7 +21,7 @@ def files(context: typer.Context, out: flags.Out = None, dry_run: flags.DryRun =
 
 @probe.command(cls=flags.from_model("stoker.probes.options:WriteOptions"))
 def write(context: typer.Context, out: flags.Out = None, dry_run: flags.DryRun = False) -> None:
-    """Measure the download before a job: write latency, stalls, and the time until it is durable."""
+    """Measure writing, as when a dataset is downloaded: latency, stalls, and the time until it is on disk."""
     from stoker.probes.options import WriteOptions
     from stoker.workflows import probe as workflow
 

@@ -14,7 +14,7 @@ app.add_typer(site_commands, name="site", hidden=True)
 
 @app.command()
 def demo(out: flags.Out = None) -> None:
-    """Run the main job on a throw-away Slurm, and show its report."""
+    """Train ResNet-50 on a throw-away Slurm on this machine, and show the report."""
     from stoker.workflows import demo as workflow
 
     raise typer.Exit(workflow.demo(out))
@@ -22,7 +22,9 @@ def demo(out: flags.Out = None) -> None:
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def sandbox(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="Command to run, with its arguments.")
+    ],
     nodes: Annotated[int, flags.flag("N", "Number of nodes, up to 64. Default: 2.")] = 2,
 ) -> None:
     """Run a command beside a throw-away Slurm, and wait for the jobs that it submits."""

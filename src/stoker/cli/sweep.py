@@ -23,15 +23,23 @@ def sweep(
         Path | None, flags.flag("DIR", "Folder for this sweep. Default: a new one in the site's results.")
     ] = None,
     dry_run: Annotated[bool, _switch("dry-run", "List the jobs and their node-hours.")] = False,
-    wait: Annotated[bool, _switch("wait", "Wait until the sweep ends. Exits 1 if a point failed.")] = False,
+    wait: Annotated[
+        bool, _switch("wait", "Wait until the sweep ends. Exits 1 if one of its jobs failed.")
+    ] = False,
     nightly: Annotated[
-        bool, _switch("nightly", "Refuse to overlap an earlier night, and end with stoker check.")
+        bool,
+        _switch(
+            "nightly",
+            "Check the results against their history at the end, and do not start while the last sweep is queued.",
+        ),
     ] = False,
     status: Annotated[bool, _switch("status", "Show the progress of the sweep in DIR.")] = False,
     cancel: Annotated[
         bool, _switch("cancel", "Cancel the jobs of the sweep in DIR. Its report is still written.")
     ] = False,
-    resume: Annotated[bool, _switch("resume", "Submit the points of DIR that have not finished.")] = False,
+    resume: Annotated[
+        bool, _switch("resume", "Submit again the jobs of the sweep in DIR that failed or never ran.")
+    ] = False,
     finish: Annotated[bool, _switch("finish", "")] = False,
 ) -> None:
     """Run a matrix of measurements as Slurm jobs, and report them together."""

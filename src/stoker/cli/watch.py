@@ -13,7 +13,9 @@ app = typer.Typer()
 )
 def watch(
     context: typer.Context,
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="Command to run, with its arguments.")
+    ],
     out: flags.Out = None,
 ) -> None:
     """Run your own training command unchanged, and say whether its GPUs waited for data, and why."""

@@ -33,7 +33,7 @@ def own_cgroup(controller: str) -> tuple[Path, bool]:
         roots = [m.path for m in mounts if m.type == kind and wanted in ["", *m.options.split(",")]]
         if paths and roots:
             return Path(roots[0] + paths[0]), kind == "cgroup2"
-    raise SetupError(f"this kernel has no {controller} cgroup, so the cap cannot be enforced")
+    raise SetupError(f"this kernel has no {controller} cgroup, so the cap cannot be enforced: run without it")
 
 
 def whole_disk(path: str) -> str:
@@ -41,7 +41,10 @@ def whole_disk(path: str) -> str:
     device = os.stat(path).st_dev if os.path.isdir(path) else 0
     folder = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}").resolve()
     if not folder.exists():
-        raise SetupError(f"--read-cap cannot be enforced: {path} is not on a block device of this node")
+        raise SetupError(
+            f"--read-cap cannot be enforced: {path} is not on a block device of this node"
+            ". Use a local disk, or leave the cap out"
+        )
     return ((folder.parent if (folder / "partition").exists() else folder) / "dev").read_text().strip()
 
 
@@ -124,7 +127,10 @@ def capped(nodes: Nodes, site: Site, settings: Settings, data_path: str) -> Iter
         return
     with nodes.hold(_cgroups, nodes.tag, memory_bytes, bytes_per_s, data_path) as made:
         if len(set(map(tuple, made.values()))) > 1:
-            raise SetupError("the cap cannot be enforced: the nodes' cgroups are laid out differently")
+            raise SetupError(
+                "the cap cannot be enforced: the nodes' cgroups are laid out differently"
+                ". Run on one node, or on nodes that are set up alike"
+            )
         yield Caps(["sh", "-c", _JOIN, "-", *next(iter(made.values()), ["CGROUP"]), "--"], options)
 
 

@@ -24,7 +24,10 @@ def find_library(site: Site) -> str | None:
     if site.darshan.library:
         library = expand(site.darshan.library)
         if not os.path.isfile(library):
-            raise SetupError(f"darshan.library: there is no {library}")
+            raise SetupError(
+                f"darshan.library: there is no {library}"
+                ": fix the path in the site config, or leave the key out"
+            )
         return library
     program = shutil.which("darshan-config")
     found = Path(program).resolve().parents[1].glob("lib*/libdarshan.so") if program else []

@@ -156,7 +156,9 @@ class TooLittleData(SetupError):
 def _require_samples(samples: int, ranks: int) -> None:
     if samples < ranks:
         raise TooLittleData(
-            f"the dataset has fewer samples ({samples}) than there are ranks ({ranks})", samples
+            f"the dataset has fewer samples ({samples}) than there are ranks ({ranks})"
+            ": use more data, or fewer --ranks",
+            samples,
         )
 
 
@@ -185,7 +187,10 @@ class Dealer:
             return whole_files
         samples, obstacle = self._index(catalog)
         if obstacle and catalog.files < ranks:
-            counts = f"the dataset has fewer files ({catalog.files}) than there are ranks ({ranks})"
+            counts = (
+                f"the dataset has fewer files ({catalog.files}) than there are ranks ({ranks})"
+                ": use more data, or fewer --ranks"
+            )
             raise TooLittleData(f"{counts}, and ranks cannot share one: {obstacle}", catalog.files)
         if obstacle:
             return whole_files

@@ -38,7 +38,10 @@ def _ask(process: "subprocess.Popen[str]", task: str, tick: Callable[[int], None
         if kind == "error":
             raise StokerError(content)
         tick(content)
-    raise StokerError("a process that was listing the dataset was killed")
+    raise StokerError(
+        "a process that was listing the dataset was killed"
+        ", perhaps for want of memory: give the job more, and run it again"
+    )
 
 
 def _run_here(data: Place, folder: Path, tasks: list[str], progress: Callable[[int], None]) -> list[Listed]:

@@ -49,7 +49,7 @@ def _steps_or_time(value: object) -> int | str:
     """Returns a number of steps, or a time as text in seconds."""
     has_unit = re.search(r"[a-zA-Z]$|:|\d-", str(value).strip())
     if not (amount := parse_seconds(value) if has_unit else parse_count(value)):
-        raise ValueError("it must be above 0")
+        raise ValueError("give a number of steps, or a time, above 0")
     return f"{amount}s" if has_unit else int(amount)
 
 
@@ -110,7 +110,8 @@ class EmulationOptions(ReadOptions):
     shuffle: Annotated[
         Literal["files", "records"] | None,
         Flag(
-            "Shuffle whole files and use a buffer, or read records in random order. Default: the workload's.",
+            "Read whole files in random order and mix their samples in a buffer, or read single records at random. "
+            "Default: the workload's.",
             "files|records",
         ),
     ] = None
@@ -126,7 +127,7 @@ class EmulationOptions(ReadOptions):
         bool, Flag("If the GPUs starve, run short experiments to find why, and to try remedies.")
     ] = True
     experiment_time: Annotated[
-        Annotated[Seconds, Field(ge=15)], Flag("Most time for all the experiments together.", "TIME")
+        Annotated[Seconds, Field(ge=15)], Flag("Time limit for all the experiments together.", "TIME")
     ] = 120
 
 
@@ -134,7 +135,8 @@ class Options(EmulationOptions, PipelineOptions):
     """Holds all the options of `stoker run`."""
 
     mode: Annotated[
-        Literal["train", "emulate"], Flag("Wait in place of each step, or really train.", "emulate|train")
+        Literal["train", "emulate"],
+        Flag("Emulate each GPU's step with a wait of its length, or really train a model.", "emulate|train"),
     ] = "emulate"
     framework: Annotated[
         Framework,
@@ -152,18 +154,22 @@ class Options(EmulationOptions, PipelineOptions):
     seed: Annotated[
         Whole | None,
         Flag(
-            "Random seed for shuffling, which repeats a run. Default: read first what was read longest ago.",
+            "Random seed for shuffling. The same seed repeats a run. "
+            "Default: start with the data that was read longest ago.",
             "N",
         ),
     ] = None
     read_timeout: Annotated[Duration, Flag("Fail if one read hangs for this long.", "TIME")] = 300
     ingest: Annotated[
         Rate | None,
-        Flag("Write another dataset at this rate meanwhile, and compare with a quiet run.", "RATE"),
+        Flag(
+            "Write another dataset at this rate meanwhile, and compare with a run that writes nothing.",
+            "RATE",
+        ),
     ] = None
     checkpoint_size: Annotated[
         Annotated[Size, Field(gt=0)] | None,
-        Flag("Write checkpoints of this size, and compare with a quiet run.", "SIZE"),
+        Flag("Write checkpoints of this size, and compare with a run that writes nothing.", "SIZE"),
     ] = None
     checkpoint_every: Annotated[
         int | str,

@@ -80,7 +80,10 @@ class PreparedRun:
 
         self._launch("measure", self._plan(), max(MIN_SILENCE_S, 3 * self.settings.read_timeout_s), keep=keep)
         if not self.nodes.dry_run and not self.journal.record.measurement.samples:
-            raise StokerError(f"{self.dataset.source} holds no samples: every shard is empty")
+            raise StokerError(
+                f"{self.dataset.source} holds no samples: every shard is empty"
+                ". Check the path, or write a dataset with `stoker data make`"
+            )
         return self.journal.record.measurement
 
     def measure_under_darshan(self) -> Measurement:

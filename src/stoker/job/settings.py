@@ -18,7 +18,10 @@ def _trained_step(path: str, workload: Workload) -> tuple[float, str | None]:
     record = load_record(Path(path))
     settings, measured = record.settings, record.measurement
     if not settings or settings.mode != "train" or measured.too_short or not measured.step_s:
-        raise SetupError(f"--step-time-from: {path} is not a run of --mode train with 20 steps or more")
+        raise SetupError(
+            f"--step-time-from: {path} is not a run of --mode train with 20 steps or more"
+            ": train on more data, and name that run"
+        )
     if settings.workload != workload.name:
         raise SetupError(f"--step-time-from: {path} trained {settings.workload}, not {workload.name}")
     return measured.step_s / settings.batch_size, measured.device
@@ -33,7 +36,10 @@ def _step(
         if not workload.model:
             raise SetupError(f"workload {workload.name} names no model, so it runs only with --mode emulate")
         if options.step_time is not None or options.step_time_from:
-            raise SetupError("a step time is for --mode emulate; training takes the time that it takes")
+            raise SetupError(
+                "a step time is for --mode emulate; training takes the time that it takes"
+                ". Leave out --step-time and --step-time-from"
+            )
         return batch, None, None, options.gpu or site.gpus.model
     if options.step_time is not None:
         return batch, options.step_time, "--step-time", options.gpu
@@ -72,7 +78,7 @@ def settings_for(options: Options, site: Site, workload: Workload, default_read_
             f"{MAX_STEP_S} s for an emulated step: give a smaller --batch-size, or a --step-time"
         )
     if options.decode and workload.content != "image":
-        raise SetupError(f"--decode decodes JPEGs, and workload {workload.name} has none")
+        raise SetupError(f"--decode decodes JPEGs, and workload {workload.name} has none: leave it out")
     if options.checkpoint_async and not options.checkpoint_size:
         raise SetupError("--checkpoint-async needs a --checkpoint-size")
     every, loader = options.checkpoint_every, _loader(options, workload)

@@ -58,7 +58,10 @@ def grid_for(options: FilesOptions) -> Grid:
         phase_s=options.duration or usual.phase_s,
     )
     if grid.file_sizes[0] * grid.threads[0] > grid.most_bytes:
-        raise SetupError(f"--size {format_size(grid.most_bytes)} does not hold one file for each thread")
+        raise SetupError(
+            f"--size {format_size(grid.most_bytes)} does not hold one file for each thread"
+            ": raise it, or lower --threads or --file-sizes"
+        )
     return grid
 
 

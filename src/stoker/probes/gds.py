@@ -117,7 +117,10 @@ def first_task(options: GdsOptions, tool: str, gpus: int) -> GdsTask:
     """Returns the task that writes the files."""
     file_bytes = options.size // gpus // options.workers[-1] // MIB * MIB
     if file_bytes < max(MIB, options.transfer_sizes[-1]):
-        raise SetupError("--size must hold 1MiB, and the largest transfer, for each worker of each GPU")
+        raise SetupError(
+            "--size must hold 1MiB, and the largest transfer, for each worker of each GPU"
+            ": raise it, or lower --workers"
+        )
     return GdsTask(
         tool=tool,
         path="write",

@@ -73,12 +73,13 @@ class FilesOptions(Target):
         Flag("Numbers of threads to try on each node. Default: 1 to 128.", "N,..."),
     ] = None
     size: Annotated[
-        Block | None, Flag("Most space to use for each node. Default: 8GiB, or 1GiB with --quick.", "SIZE")
+        Block | None,
+        Flag("Limit on the space that each node uses. Default: 8GiB, or 1GiB with --quick.", "SIZE"),
     ] = None
     duration: Annotated[
         Annotated[Seconds, Field(ge=0.1, le=600)] | None,
         Flag(
-            "Time for the slower of writing and reading, in each cell. Default: 8, or 2 with --quick.", "TIME"
+            "Time to measure each file size and number of threads. Default: 8 s, or 2 s with --quick.", "TIME"
         ),
     ] = None
 

@@ -39,7 +39,10 @@ def load_for(options: WriteOptions) -> Load:
     files = math.ceil(share / options.file_size)
     writes = share // max(files, 1) // options.write_size
     if not writes:
-        raise SetupError("--size and --file-size must hold one --write-size for each thread")
+        raise SetupError(
+            "--size and --file-size must hold one --write-size for each thread"
+            ": raise them, or lower --write-size or --threads"
+        )
     if writes * files * options.threads > MAX_WRITES:
         raise SetupError(f"that is over the limit of {MAX_WRITES:,} writes a node: raise --write-size")
     block = options.write_size

@@ -79,7 +79,10 @@ def main(plan_json: str) -> None:
         judged.append(coldness.judge(epoch == 0))
         batches.close()
         if not tally.all_samples:
-            raise StokerError("the dataset holds no samples: every shard is empty")
+            raise StokerError(
+                "the dataset holds no samples: every shard is empty"
+                ". Check the path, or write a dataset with `stoker data make`"
+            )
         samples, steps = samples + tally.all_samples, steps + tally.steps
         seconds += world.comm.allreduce(tally.seconds, MPI.MAX)
         if not tally.complete or seconds >= (settings.duration_s or 0):

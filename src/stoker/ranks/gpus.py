@@ -72,7 +72,10 @@ def choose_gpu(
     if visible == 1 and int(environment.get("SLURM_GPUS_ON_NODE", 1)) >= ranks:
         return 0  # Slurm bound one GPU to each task
     if visible < ranks:
-        raise SetupError(f"{ranks} ranks on this node, but CUDA sees {visible} GPUs: one rank takes one GPU")
+        raise SetupError(
+            f"{ranks} ranks on this node, but CUDA sees {visible} GPUs: one rank takes one GPU"
+            ". Make --ntasks-per-node and --gres agree"
+        )
     return nearest_gpus(cpus_of_ranks, [cpus_near(gpu) for gpu in range(visible)])[local_rank]
 
 

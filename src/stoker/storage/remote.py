@@ -1,10 +1,11 @@
 """Holds what the kinds that are reached by a URL have in common."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from stoker.cluster.nodes import Nodes
 from stoker.data.source import Place, library_for, place_of
@@ -14,8 +15,15 @@ from stoker.site import expand
 from stoker.storage import urls
 from stoker.storage.persistent import PersistentStorage
 
-# A server's address. It goes into records and command lines, so it may hold no password and no token.
-Address = Annotated[str, Field(pattern=r"^https?://[^@?\s]+$")]
+
+def _require_address(text: str) -> str:
+    """An address goes into records and command lines, so it may hold no password and no token."""
+    if not re.fullmatch(r"https?://[^@?\s]+", text):
+        raise ValueError("write it as https://HOST or http://HOST:PORT, with no password and no query")
+    return text
+
+
+Address = Annotated[str, AfterValidator(_require_address)]
 
 
 class Access(Config):

@@ -75,7 +75,10 @@ def own_prefix(place: Place) -> Iterator[None]:
     """Claims a prefix that holds nothing yet, and empties it afterwards."""
     assert re.search(r"/stoker-\d+-[0-9a-f]{8}[^/]*$", place.url), place.url
     if next(connect_remote(place).list(), None):
-        raise SetupError(f"{place.url} holds files already, which are not this job's to delete: run it again")
+        raise SetupError(
+            f"{place.url} holds files already, which are not this job's to delete: "
+            "run the job again, and it will take another prefix"
+        )
     with cleanup.owned(place.url, _removal(place), cleanup.Call.of(empty, place)):
         yield
 

@@ -135,7 +135,7 @@ def _shipped_files(gpus: int) -> Iterator[tuple[Path, str]]:
 def init(folder: Path, name: str | None) -> tuple[Path, list[Path], list[Path], str | None]:
     """Returns the site config, the files written, those that were there already, and what was assumed of the GPUs."""
     if name and not re.fullmatch(r"\w[\w.-]*", name):
-        raise SetupError(f"--name: '{name}' must do as a file's name: use letters, digits and _.-")
+        raise SetupError(f"--name: '{name}' cannot be a file's name: use letters, digits and _.-")
     cluster, group, plugins = _inspect_cluster()
     config = Path("site-configs", f"{name or cluster}.yaml")
     if config == SANDBOX_SITE and not name:

@@ -69,7 +69,10 @@ class _Probe:
         """Brings the storage up, and makes a folder for each node."""
         journal, nodes, storage, place = self.journal, self.nodes, self.storage, self.bring_up()
         if place.scheme:
-            raise SetupError(f"this probe needs a mounted file system, and {place.url} is read by URL")
+            raise SetupError(
+                f"this probe needs a mounted file system, and {place.url} is read by URL"
+                ". Name a folder, or a storage of kind fuse"
+            )
         if self.storage_name:
             place = self.stack.enter_context(storage.scratch(nodes, place, f"{nodes.tag}-probe"))
         # One for each node, so that it does not matter whether they share the place.
@@ -107,7 +110,9 @@ def storage_of(site: Site, target: Target) -> Storage:
             else place_of(str(target.folder))
         )
         if not (place.scheme or allocation.current().job_id or os.path.isdir(place.url)):
-            raise SetupError(f"{place.url} is not a folder: this probe works inside one that exists")
+            raise SetupError(
+                f"{place.url} is not a folder: this probe works inside one that exists. Make it first"
+            )
         storage = InPlace(kind=place.scheme or "folder", place=place)
     storage.check_before_job()
     return storage

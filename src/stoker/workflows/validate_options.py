@@ -17,7 +17,9 @@ class ValidateOptions(EmulationOptions):
     ] = None
     duration: Annotated[Duration, Flag("Length of each trial.", "TIME")] = 60
     repeats: Annotated[
-        Count, Field(ge=2, le=100), Flag("Number of trials that must agree on the most GPUs fed.", "N")
+        Count,
+        Field(ge=2, le=100),
+        Flag("Number of trials that must all feed the largest number of GPUs.", "N"),
     ] = 3
     allow_unknown_cache: Annotated[
         bool, Flag("Accept trials that cannot be proved cold. The report says so.")

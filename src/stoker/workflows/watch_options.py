@@ -17,6 +17,6 @@ class WatchOptions(Config):
         ),
     ] = True
     experiment_time: Annotated[
-        Annotated[Seconds, Field(ge=15)], Flag("Most time for all the experiments together.", "TIME")
+        Annotated[Seconds, Field(ge=15)], Flag("Time limit for all the experiments together.", "TIME")
     ] = 90
     darshan: Annotated[bool, Flag("Preload Darshan into the command, where the site has it.")] = True

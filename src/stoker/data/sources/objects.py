@@ -210,7 +210,9 @@ class ObjectSource:
             if not self._retry.once(sweep):
                 return
             time.sleep(0.3)
-        raise RemoteError("objects are still there after five rounds of deleting")
+        raise RemoteError(
+            "objects are still there after five rounds of deleting: check that nothing else writes there"
+        )
 
     def free_bytes(self) -> None:
         return None

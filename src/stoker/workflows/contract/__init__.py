@@ -114,7 +114,10 @@ def _alone_in(folder: Path) -> Iterator[None]:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise SetupError(f"another job is still testing the contract in {folder}") from None
+                raise SetupError(
+                    f"another job is still testing the contract in {folder}"
+                    ": wait for it, or give --out a new folder"
+                ) from None
         yield
 
 

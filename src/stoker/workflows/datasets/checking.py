@@ -74,15 +74,16 @@ def check(name: str, options: CheckOptions) -> Checked:
     site = load_checked_site(options.site)
     os.environ.update(site.environment)
     data = find_data(site, name)
+    made = None if data.scheme else manifest.load(Path(data.url))
     with tempfile.TemporaryDirectory(prefix="stoker-catalog-") as scratch:
         workload = load_workload(options.workload) if options.workload else None
-        selection = Selection.of(workload, options.format, options.include)
+        whole = "*" if made else None  # a manifest counts the files of every split
+        selection = Selection.of(workload, options.format, options.include or whole)
         found = list_here(data, Path(scratch), workload, selection)
         samples = _read_all(data, found, options.decode)
-    made = None if data.scheme else manifest.load(Path(data.url))
     if made and made.bytes is None:
         raise StokerError(f"{data.url} is unfinished: repeat the `stoker data make` that began it")
-    if made and not selection.include and (made.recipe.files, made.bytes) != (found.files, found.bytes):
+    if made and not options.include and (made.recipe.files, made.bytes) != (found.files, found.bytes):
         raise StokerError(
             f"{data.url} was made with {made.recipe.files:,} files of {made.bytes:,} bytes in all, "
             f"and now has {found.files:,} of {found.bytes:,}"

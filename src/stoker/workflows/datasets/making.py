@@ -114,7 +114,10 @@ def make(folder: Path, options: MakeOptions) -> Manifest:
         if name := options.pack or options.replicate:
             origin = find_data(site, name)
             if folder.resolve().is_relative_to(Path(origin.url).resolve()):
-                raise SetupError(f"{folder} is inside {origin.url}, and would become a part of it")
+                raise SetupError(
+                    f"{folder} is inside {origin.url}, and would become a part of it"
+                    ": write to a folder outside"
+                )
             selection = Selection(format=options.format, include=options.include)
             found = list_here(origin, Path(scratch), None if options.pack else workload, selection)
             for note in found.notes:

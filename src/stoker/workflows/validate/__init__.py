@@ -37,7 +37,10 @@ class Estimate(NamedTuple):
 
 def _demand(workload: Workload, settings: Settings) -> Demand:
     if not settings.step_s:
-        raise SetupError("validation needs a step time above 0: with none, no number of GPUs is ever fed")
+        raise SetupError(
+            "validation needs a step time above 0: with none, no number of GPUs is ever fed"
+            ". Give --gpu, or a larger --step-time"
+        )
     return Demand(
         gpu_samples_per_s=settings.batch_size / settings.step_s,
         sample_bytes=workload.sample_bytes,
@@ -49,7 +52,7 @@ def _demand(workload: Workload, settings: Settings) -> Demand:
 def estimate(workload: Workload, settings: Settings, options: ValidateOptions, gpus: int) -> Estimate:
     """Returns what a search needs that starts with so many GPUs."""
     if options.gpus and options.gpus > (options.max_gpus or options.gpus):
-        raise SetupError("--max-gpus is below --gpus")
+        raise SetupError("--max-gpus is below --gpus, so the validation could never pass: raise it")
     demand = _demand(workload, settings)
     trials, rate = MAX_SIZES + options.repeats - 1, gpus * demand.gpu_samples_per_s * demand.sample_bytes
     seconds = trials * (options.duration + OVERHEAD_S) + (
