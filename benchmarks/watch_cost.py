@@ -18,7 +18,8 @@ LONG_S = 90
 
 def memory_of(job):
     """Returns the megabytes of the watcher, and of the process that trains."""
-    [trainer] = [each for each in job.children() if str(TRAIN) in each.cmdline()]
+    running = [each for each in job.children() if each.status() != psutil.STATUS_ZOMBIE]
+    [trainer] = [each for each in running if str(TRAIN) in each.cmdline()]
     return [round(each.memory_info().rss / 1e6, 1) for each in (job, trainer)]
 
 

@@ -77,10 +77,15 @@ def describe_settings(settings: Settings) -> dict[str, str]:
 def conditions_of(record: Record) -> dict[str, str]:
     """Returns all of a run's conditions except its size, with the most informative first."""
     warm = any(epoch.cache == "warm" for epoch in record.measurement.epochs[:1])
+    settings = describe_settings(record.settings) if record.settings else {}
+    if not any(word.startswith("--shuffle-buffer") for word in record.command):
+        settings.pop(
+            "shuffle buffer", None
+        )  # it was fitted to each rank's share, so it follows the run's size
     return {
         "storage": storage_name(record) or "unnamed",
         "site": record.site or "no site",
-        **(describe_settings(record.settings) if record.settings else {}),
+        **settings,
         **record.storage.details,
         "data": record.dataset.source if record.dataset else "unknown",
         "cache": "warm" if warm else "not warm",

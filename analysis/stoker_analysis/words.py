@@ -26,7 +26,7 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
 
 def percent(share: float) -> str:
     """Formats a share, with a decimal where rounding would show 0% or 100% for a share that is neither."""
-    return f"{share:.1%}" if 0 < abs(share) < 0.01 or 0.99 < share < 0.9995 else f"{share:.0%}"
+    return f"{share:.1%}" if 0 < abs(share) < 0.01 or 0.99 < share < 0.9995 else f"{share:,.0%}"
 
 
 def percent_against(share: float, threshold: float, decimals: int = 1) -> str:

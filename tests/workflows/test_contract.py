@@ -117,7 +117,7 @@ def test_a_contract_that_was_killed_resumes_with_what_is_left(disk, tmp_path):
     written(tmp_path, requirements[0], folder=folder)
     assert "holds another contract" in stoker(*words, status=2).stderr
     written(tmp_path, *requirements, folder=folder)
-    assert stoker(*words).stdout.startswith("Passed: the storage meets all 2 requirements.")
+    assert stoker(*words).stdout.startswith("Passed: the storage meets both requirements.")
     first, second = load_record(out).contract.requirements
     assert first == cut.requirements[0] and (second.attempts, second.folder) == (
         2,

@@ -148,3 +148,10 @@ def test_a_failure_of_squeue_is_explained_and_waiting_outlasts_one(shards, tmp_p
     said = (tmp_path / "status").read_text()
     assert "Slurm's squeue failed (Socket timed out on send/recv operation). " in said and "exit 1" in said
     assert "will be asked again" in done.stderr and "1 ok" in done.stdout
+
+
+def test_the_sandboxs_example_shows_how_each_storage_scales(tmp_path):
+    stoker("data", "make", tmp_path / "data/imagenet", "--files=16", "--samples-per-file=100")
+    sandbox('stoker sweep "$JOBS/plans/sandbox.yaml" --wait', tmp_path)
+    curves = report(tmp_path / "results")["scaling"]
+    assert [len(curve["points"]) for curve in curves] == [2, 2]

@@ -117,7 +117,9 @@ def is_waived(contract: ContractResult) -> bool:
 
 def answer(record: Record, contract: ContractResult) -> str:
     counts, total = Counter(each.outcome for each in contract.requirements), len(contract.requirements)
-    found = f"the storage meets {'the requirement' if total == 1 else f'all {total} requirements'}"
+    found = "the storage meets " + {1: "the requirement", 2: "both requirements"}.get(
+        total, f"all {total} requirements"
+    )
     if contract.outcome != "passed":
         tally = ", ".join(
             f"{counts[name]} {name}" for name in ("failed", "inconclusive", "passed") if counts[name]

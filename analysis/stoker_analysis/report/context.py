@@ -195,7 +195,7 @@ def setup_section(record: Record) -> Section:
         "trained on": record.measurement.device,
         "storage": storage_name(record) and f"{storage_name(record)} ({storage.kind})",
         "mount": f"{mount.path}, type {mount.type}, from {mount.source}" if mount else None,
-        "mount options": mount.options if mount else None,
+        "mount options": mount.options.replace(",", ", ") if mount else None,
         **storage.details,
         **storage.counters,
         "dataset": dataset.source if dataset else None,

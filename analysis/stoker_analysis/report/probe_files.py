@@ -105,7 +105,9 @@ def _needs_table(reads: Sequence[FilesPoint], needs: Sequence[Need]) -> Table:
             ]
         )
     gpus = f"{needs[0].gpus:,} {needs[0].gpu.upper()}"
-    return Table(["Workload", "File size", f"{gpus} need", "Read at that size", "Share of the need"], rows)
+    return Table(
+        ["Workload", "File size", f"Needed by {gpus}", "Read at that size", "Share of the need"], rows
+    )
 
 
 def _grid(name: str, points: Sequence[FilesPoint]) -> Table:

@@ -12,20 +12,25 @@ from stoker_analysis.words import percent, sentence, shown
 _MOST_PLOTS = 8  # each takes a tenth of a second; every series gets a sparkline
 
 
-def _plot(finding: SeriesFinding, outcome: Outcome) -> Plot:
+def _plot(finding: SeriesFinding) -> Plot:
     runs, judgement = finding.series.runs, finding.judgement
-    days = [(run.started - outcome.now).total_seconds() / 86400 for run in runs]
+    starts = [run.started for run in [*runs, *finding.series.failures]]
+    last = max(starts)
+    span_s = (last - min(starts)).total_seconds()
+    step_s, step = (
+        (86400, "days") if span_s > 2 * 86400 else (3600, "hours") if span_s > 7200 else (60, "minutes")
+    )
+    times = [(start - last).total_seconds() / step_s for start in starts]
     in_bytes = finding.series.unit == "bytes/s"
     scale, unit = plots.rate_unit(max(run.value for run in runs)) if in_bytes else (1, finding.series.unit)
-    series = [plots.PlotSeries("", days, [run.value / scale for run in runs])]
-    if failures := finding.series.failures:
-        when = [(run.started - outcome.now).total_seconds() / 86400 for run in failures]
+    series = [plots.PlotSeries("", times[: len(runs)], [run.value / scale for run in runs])]
+    if when := times[len(runs) :]:
         series.append(plots.PlotSeries("failed or unfinished", when, [0] * len(when), joined=False))
     levels = {}
     if judgement.baseline and judgement.allowed:
         baseline = judgement.baseline / scale
         levels = {"baseline": baseline, "alarm": baseline * (1 - judgement.allowed)}
-    x_label = f"days from {outcome.now:%Y-%m-%d}"
+    x_label = f"{step} from the latest run, {last:%Y-%m-%d %H:%M}"
     caption = sentence(finding.message)
     return plots.lines(finding.series.name, x_label, unit, series, levels=levels, caption=caption)
 
@@ -36,7 +41,7 @@ def trend_page(outcome: Outcome) -> Page:
         + (f" Also changed: {'; '.join(each.changes)}." if each.changes else "")
         for each in outcome.alarms
     ]
-    drawn: list[Block] = [_plot(each, outcome) for each in outcome.findings[:_MOST_PLOTS] if each.series.runs]
+    drawn: list[Block] = [_plot(each) for each in outcome.findings[:_MOST_PLOTS] if each.series.runs]
     table = Table(
         ["Series", "ID", "State", "Runs", "Latest", "Baseline", "Change", "Noise"],
         [

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from stoker.record import Record, Validation
+from stoker.record import Record, Trial, Validation
 from stoker.units import format_number, format_rate, format_seconds, format_size
 from stoker_analysis.report import plots
 from stoker_analysis.report.blocks import Block, Bullets, Facts, Section, Table, Text
@@ -19,6 +19,13 @@ def validation_figures(validation: Validation) -> dict[str, str]:
     }
 
 
+def _rate_taken(trial: Trial, validation: Validation) -> float | None:
+    """Returns the rate that the GPUs took. The trial's own also counts what was read ahead and never used."""
+    if trial.samples_per_s and validation.sample_bytes:
+        return trial.samples_per_s * validation.sample_bytes
+    return trial.bytes_per_s
+
+
 def _trials(record: Record, validation: Validation) -> Section:
     trials, threshold = validation.trials, record.settings.busy_threshold if record.settings else 0
     columns = ["GPUs", "Time", "Steps", "Samples/s", "Rate", "GPU busy", "Fed", "Cache"]
@@ -28,7 +35,7 @@ def _trials(record: Record, validation: Validation) -> Section:
             format_seconds(trial.seconds),
             f"{trial.steps:,}",
             shown(trial.samples_per_s, format_number),
-            shown(trial.bytes_per_s, format_rate),
+            shown(_rate_taken(trial, validation), format_rate),
             shown(trial.gpu_busy, partial(percent_against, threshold=threshold)),
             "yes" if trial.fed else "no",
             trial.cache,

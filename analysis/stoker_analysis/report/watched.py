@@ -182,7 +182,7 @@ def watched_page(record: Record, watch: Watch, verdict: Verdict, darshan: Summar
     text, tone = answer(record, watch, verdict)
     measurement = record.measurement
     figures = {
-        "Samples/s": shown(measurement.steady_samples_per_s, format_number),
+        "Steady samples/s": shown(measurement.steady_samples_per_s, format_number),
         "GPU busy": headline.busy_text(record),
         "Steps": f"{sum(epoch.steps for epoch in measurement.epochs):,}",
         "Cache": measurement.cache,

@@ -33,7 +33,7 @@ def is_iterable(dataset: Any) -> bool:
 def name_of(dataset: Any) -> str:
     """Names a dataset alike in a worker and in its parent."""
     sized = hasattr(dataset, "__len__") and not is_iterable(dataset)
-    return type(dataset).__name__ + (f" of {len(dataset):,} samples" if sized else "")
+    return type(dataset).__name__ + (f" ({len(dataset):,} samples)" if sized else "")
 
 
 def _note_open(path: Any, mode: Any, flags: Any) -> None:
