@@ -115,7 +115,13 @@ _PROBLEMS = {
 
 def problem_in_words(problem: ErrorDetails) -> str:
     if text := _PROBLEMS.get(problem["type"]):
-        return text.format(input=problem["input"], **problem.get("ctx", {}))
+        facts = {"input": problem["input"], **problem.get("ctx", {})}
+        whole = {
+            name: int(each)
+            for name, each in facts.items()
+            if isinstance(each, float) and each.is_integer() and abs(each) < 1e19
+        }
+        return text.format(**facts | whole)
     return problem["msg"].removeprefix("Value error, ")
 
 

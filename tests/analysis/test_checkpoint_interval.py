@@ -57,7 +57,7 @@ def test_a_probes_rate_is_scaled_to_the_model(cli, tmp_path):
         (["--model=70b"], "give the time that a save takes"),
         (["--model=70b", "--checkpoint-size=1TB"], "not both"),
         (["--checkpoint-size=1TB", "--save-time=9"], "--gpus"),
-        (["--model=70b", "--save-time=9", "--iops=5"], "--iops is for planning the reading"),
+        (["--model=70b", "--save-time=9", "--iops=5"], "--iops is for planning how many GPUs are fed"),
         (["--model=70b", "--save-time=9", "--mtbf=0"], "--mtbf"),
     ],
 )

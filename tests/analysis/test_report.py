@@ -234,7 +234,7 @@ def test_analysis_imports_nothing_of_a_cluster():
         print(*sys.modules)"""
     loaded = set(command(sys.executable, "-c", script).stdout.split())
     schemas = ["errors", "units", "schema", "site", "workload", "measurement", "probe_result", "record"]
-    schemas += ["contract_result", "language_model", "watch_result"]
+    schemas += ["contract_result", "language_model", "log", "watch_result"]
     assert {name for name in loaded if name.startswith("stoker.")} <= {f"stoker.{name}" for name in schemas}
     assert "stoker_analysis.darshan.reader" in loaded and not loaded & {"mpi4py", "tensorflow", "horovod"}
 

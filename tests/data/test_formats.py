@@ -13,6 +13,7 @@ from stoker.data.source import Place, connect
 from stoker.errors import StokerError
 from stoker.record import Settings
 from stoker.workflows.datasets import check
+from stoker.workflows.make_options import CheckOptions
 from stoker.workload import LoaderName
 from tests.support.catalogs import catalog_of, deal_of, files_of, made
 
@@ -50,7 +51,7 @@ def test_what_is_made_is_recognised_among_strays_and_is_sound(recipe, tmp_path):
         for name in [file.name, *format_named(recipe.format).companions(file.name)]:
             stem, _, extension = name.rpartition(".")
             os.rename(tmp_path / name, tmp_path / f"{stem}.{extension.swapcase()}")
-    found = check(str(tmp_path), None, decode=True)
+    found = check(str(tmp_path), CheckOptions(decode=True))
     assert (found.format, found.files, found.ignored_files) == (recipe.format, FILES, 1)
     assert found.samples == FILES * recipe.samples_per_file
     assert found.bytes / found.samples == pytest.approx(SAMPLE_BYTES, abs=600)  # with its file's own headers
@@ -89,4 +90,4 @@ def test_a_file_that_is_cut_short_is_named(recipe, tmp_path):
     name, size = files_of(catalog_of(tmp_path))[3]
     os.truncate(tmp_path / name, size - SAMPLE_BYTES // 2)
     with pytest.raises(StokerError, match=name):
-        check(str(tmp_path), None, decode=False)
+        check(str(tmp_path), CheckOptions())

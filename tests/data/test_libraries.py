@@ -23,6 +23,7 @@ from stoker.data.source import Place, connect
 from stoker.errors import SetupError, StokerError
 from stoker.record import Settings
 from stoker.workflows.datasets import check
+from stoker.workflows.make_options import CheckOptions
 from stoker.workload import load_workload
 from tests.support import write_shards
 from tests.support.catalogs import catalog_of, deal_of, made
@@ -80,7 +81,7 @@ def flip(path, offset):
 
 def fails_check(folder, message):
     with pytest.raises(StokerError, match=message) as caught:
-        check(str(folder), None, decode=False)
+        check(str(folder), CheckOptions())
     return [int(number) for number in re.findall(r"offset (\d+)", str(caught.value))]
 
 
@@ -296,7 +297,7 @@ def test_an_hdf5_file_that_is_no_table_is_refused(tmp_path):
     with pytest.raises(
         SetupError, match=r"a.h5: a sample must be one row of each dataset.*/scan 10 \(10, 100\)"
     ):
-        check(str(tmp_path), None, decode=False)
+        check(str(tmp_path), CheckOptions())
 
 
 # Tokens
@@ -390,4 +391,4 @@ def test_a_missing_library_gets_one_line_that_names_the_extra(tmp_path, monkeypa
     made(tmp_path, Recipe(format=name, files=1, sample_bytes=900))
     monkeypatch.setattr(format_named(name), "package", "not_installed")
     with pytest.raises(SetupError, match=rf"^[^\n]*pip install '.\[{name}\]'`$"):
-        check(str(tmp_path), None, decode=False)
+        check(str(tmp_path), CheckOptions())

@@ -82,6 +82,17 @@ def test_a_command_gives_every_key_and_figure_that_the_release_gave(path):
     if path.stem in ("plan-sweep", "plan-validation"):  # the release let a stated figure raise a measured one
         assert answer["lower_bound"] and answer["max_gpus"] < released["answer"]["max_gpus"]
         changed = [each for each in changed if each.endswith("is gone")]
+    if (
+        path.stem == "report-sweep"
+    ):  # the release took the buffer that it had fitted to each size for a condition
+        assert released["answer"]["scaling"] == [] and [
+            len(each["points"]) for each in answer["scaling"]
+        ] == [2]
+        changed = [
+            each
+            for each in changed
+            if "conditions.shuffle buffer" not in each and not each.startswith(".scaling")
+        ]
     assert changed == []
 
 

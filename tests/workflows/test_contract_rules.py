@@ -141,7 +141,7 @@ def test_a_mix_is_judged_by_what_ran_at_the_same_time(outcomes, found, busy, sav
         ("checkpoint: {save_within: 1min}", "requirement 1: give the checkpoint's"),
         ("checkpoint: {model: 70b, save_within: '1,5 min'}", "the comma"),
         ("chekpoint: {}", "did you mean 'checkpoint'?"),
-        ("train: {workload: resnet50}", "train.gpus: Field required"),
+        ("train: {workload: resnet50}", "train.gpus: this key is required"),
         ("train: {gpus: 8, gpu: tpu}", "requirement 1: no step time is published"),
         ("train: {gpus: 8, storage: other}", "the same for all requirements"),
         ("train: {gpus: 8, data: /usr}", "so another storage would be tested"),

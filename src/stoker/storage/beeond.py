@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, WithJsonSchema, model_validator
 
 from stoker.cluster import cleanup, commands, host, signals
 from stoker.cluster.nodes import Nodes
@@ -32,12 +32,22 @@ SECONDS_PER_NODE = 10  # without pdsh, beeond goes from node to node
 _STRIPES_REMEDY = "Give a stripe_command with sudo, or set sysAllowUserSetPattern = true in beegfs-meta.conf"
 
 
+_FullVersion = Annotated[
+    str,
+    WithJsonSchema(
+        {"type": ["string", "number"], "pattern": r"^v?[78]\b", "minimum": 7, "exclusiveMaximum": 9}
+    ),
+]
+
+
 def _major_version(value: object) -> str:
     return str(value).strip().removeprefix("v").partition(".")[0]
 
 
 class Beeond(Storage):
-    version: Annotated[Literal["7", "8"], BeforeValidator(_major_version, str | float)] = "8"
+    version: Annotated[
+        Literal["7", "8"], BeforeValidator(_major_version, Literal["7", "8"] | _FullVersion)
+    ] = "8"
     adopt: str | None = None  # the mount that a prolog made
     disk: str | None = None  # a node-local folder; the job makes its data folder and its mount point inside
     command: Command = ["sudo", "-n", "beeond"]
