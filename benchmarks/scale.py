@@ -17,7 +17,9 @@ from stoker.cluster.nodes import connect
 from stoker.data.catalog import PART_FILES, Catalog, write_part
 from stoker.data.dealing import Deal, Dealer
 from stoker.data.listing import list_on_nodes
+from stoker.data.selection import Selection
 from stoker.data.source import Place
+from stoker.workload import load_workload
 
 RANKS, REPEATS = 4096, 5
 
@@ -57,7 +59,15 @@ def listing(scratch):
         for repeat in range(REPEATS):
             theirs.append(seconds(subprocess.run, ["find", data, "-size", "+1"], stdout=subprocess.DEVNULL))
             ours.append(
-                seconds(list_on_nodes, nodes, Place(url=str(data)), scratch / f"catalog-{repeat}", 300)
+                seconds(
+                    list_on_nodes,
+                    nodes,
+                    Place(url=str(data)),
+                    scratch / f"catalog-{repeat}",
+                    300,
+                    load_workload("resnet50_jpeg"),
+                    Selection(),
+                )
             )
         memory = peak_memory(nodes.link.process.pid)
     compare(f"Listing 1.3 million files, with {memory} in the agent", ours, "find", theirs, "1.5 times")

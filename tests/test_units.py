@@ -48,6 +48,7 @@ def test_quantities_as_people_type_them(parse, text, value):
         (parse_rate, "100gb/s", "write 100Gbit/s or 100GB/s"),
         (parse_size, "1e308TB", "over the limit of 1,000 PB"),
         (parse_rate, "1e308TB/s", "over the limit"),
+        (parse_count, "1e308", "over the limit"),
         (parse_count, "2.5", "whole number"),
     ],
 )

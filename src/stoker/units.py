@@ -16,6 +16,7 @@ _TIME_UNITS = {
 _SECONDS = {"": 1.0} | {name: seconds for names, seconds in _TIME_UNITS.items() for name in names.split()}
 _TIME_EXAMPLES = "90s, 3.5ms, 1h30m, 30:00 or 01:30:00"
 MAX_BYTES = 10**18
+MAX_NUMBER = 1e20  # for a count or a time, so that no product of them overflows
 
 
 def _split(value: object, example: str) -> tuple[float, str]:
@@ -81,8 +82,8 @@ def parse_seconds(value: object) -> float:
     ]
     if any(unit not in _SECONDS for _, unit in parts):
         raise ValueError(f"cannot read '{value}' as a time: write it like {_TIME_EXAMPLES}")
-    if not math.isfinite(seconds := sum(number * _SECONDS[unit] for number, unit in parts)):
-        raise ValueError(f"'{value}' is too long a time")
+    if (seconds := sum(number * _SECONDS[unit] for number, unit in parts)) > MAX_NUMBER:
+        raise ValueError(f"'{value}' is too long a time: the limit is {MAX_NUMBER:g} s")
     return seconds
 
 
@@ -90,6 +91,8 @@ def parse_count(value: object) -> int:
     number, unit = _split(value, "8 or 1e3")
     if unit or number != int(number):
         raise ValueError(f"'{value}' is not a whole number")
+    if number > MAX_NUMBER:
+        raise ValueError(f"'{value}' is over the limit of {MAX_NUMBER:g}")
     return int(number)
 
 

@@ -2,6 +2,7 @@
 
 from stoker.data.source import Place, place_of
 from stoker.errors import SetupError
+from stoker.log import say
 from stoker.record import StorageFacts
 from stoker.schema import choices, validate
 from stoker.site import Site, expand, load_site, site_file
@@ -42,6 +43,12 @@ def storages(site: Site, where: str = "the site config") -> dict[str, Storage]:
 
 def configured_facts(site: Site) -> list[StorageFacts]:
     """Returns each storage's stated facts. A plan brings nothing up, so a kind's own keys are not required."""
+    for name, entry in site.storages.items():
+        if entry.kind not in KINDS:
+            say(
+                f"warning: storage {name} is planned as a shared one, since there is no kind '{entry.kind}'; "
+                f"{choices(entry.kind.lower(), KINDS)}"
+            )
     return [
         KINDS.get(entry.kind, Storage).model_construct(**dict(entry)).stated_facts(name)
         for name, entry in site.storages.items()

@@ -22,7 +22,7 @@ class MakeOptions(Config):
     ] = None
     size: Annotated[Size | None, Flag("Size of the whole dataset, in place of --files.", "SIZE")] = None
     memory_times: Annotated[
-        Annotated[float, Field(gt=0)] | None,
+        Annotated[float, Field(gt=0, le=1_000_000)] | None,
         Flag(
             "Make the dataset N times as large as the nodes' memory. With 5, it outgrows their caches.", "N"
         ),
