@@ -6,6 +6,7 @@ import subprocess
 from xml.etree import ElementTree
 
 from stoker.record import load_record
+from stoker_analysis.diagnosis.case import SATURATED
 from tests.storage.rig import wait_for
 from tests.support import report, sandbox, stoker, write_shards
 from tests.support.slowfs import slow_mount
@@ -93,7 +94,10 @@ def test_gpus_that_are_fed_alone_fail_beside_checkpoints_that_take_their_bandwid
             for size, ranks, saves in (("600kB", 1, 2), ("24MB", 6, 1))
         ]
         stoker(*written(tmp_path, *mixes, folder=mount), "--allow-unknown-cache", status=3)
-    assert outcomes(tmp_path / "out") == [["passed"] * 3, ["passed", "failed", "failed"]]
+    # Other tests may fill this machine's CPUs meanwhile, and the storage must then not be blamed.
+    [load] = load_record(sorted((tmp_path / "out/requirements").iterdir())[1]).measurement.loads
+    starved = "inconclusive" if load.cpu_busy > SATURATED else "failed"
+    assert outcomes(tmp_path / "out") == [["passed"] * 3, ["passed", starved, "failed"]]
     first, second = load_record(tmp_path / "out/requirements/1-mix").mix.saves
     assert 1.9 < second.began_s - first.began_s < 3
     assert "proof of a cold cache waived" in report(tmp_path / "out")["headline"]

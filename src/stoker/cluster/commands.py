@@ -64,13 +64,13 @@ def _run_once(argv: Sequence[str], timeout_s: float, env: Mapping[str, str] | No
         tempfile.TemporaryFile("w+", errors="replace") as output,
         tempfile.TemporaryFile("w+", errors="replace") as errors,
     ):
+        deadline, signals_before = time.monotonic() + timeout_s, len(signals.received())
         try:
             process = subprocess.Popen(
                 argv, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, env=env, start_new_session=True
             )
         except OSError as error:
             raise StokerError(f"cannot run {argv[0]}: {error.strerror}") from None
-        deadline, signals_before = time.monotonic() + timeout_s, len(signals.received())
         try:
             while process.poll() is None and time.monotonic() < deadline:
                 signals.raise_if_cancelled()

@@ -138,8 +138,6 @@ def init(folder: Path, name: str | None) -> tuple[Path, list[Path], list[Path], 
         raise SetupError(f"--name: '{name}' cannot be a file's name: use letters, digits and _.-")
     cluster, group, plugins = _inspect_cluster()
     config = Path("site-configs", f"{name or cluster}.yaml")
-    if config == SANDBOX_SITE and not name:
-        config = config.with_stem("sandbox-cluster")
     files = dict(_shipped_files(group.gpus if group and group.gpus else TEMPLATE_GPUS))
     files[SANDBOX_SITE] = (SHIPPED / SANDBOX_SITE).read_text()
     mem = slurm.memory_limit(group.partition) if group else None
