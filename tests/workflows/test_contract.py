@@ -95,7 +95,7 @@ def test_gpus_that_are_fed_alone_fail_beside_checkpoints_that_take_their_bandwid
         ]
         stoker(*written(tmp_path, *mixes, folder=mount), "--allow-unknown-cache", status=3)
     # Other tests may fill this machine's CPUs meanwhile, and the storage must then not be blamed.
-    [load] = load_record(sorted((tmp_path / "out/requirements").iterdir())[1]).measurement.loads
+    [load] = load_record(tmp_path / "out/requirements/2-mix").measurement.loads
     starved = "inconclusive" if load.cpu_busy > SATURATED else "failed"
     assert outcomes(tmp_path / "out") == [["passed"] * 3, ["passed", starved, "failed"]]
     first, second = load_record(tmp_path / "out/requirements/1-mix").mix.saves
