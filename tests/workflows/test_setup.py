@@ -77,7 +77,8 @@ def test_mig_slices_are_not_counted_as_gpus_and_jobs_ask_for_the_whole_ones(tmp_
 
 
 def test_the_sandboxs_site_is_found_in_a_folder_that_init_wrote(tmp_path):
-    script = "stoker init --name ours; source env/activate sandbox; rm site-configs/sandbox.yaml; stoker doctor --site sandbox"
+    script = "stoker init --name ours; source env/activate sandbox; "
+    script += "rm site-configs/sandbox.yaml; stoker doctor --site sandbox"
     said = stoker("sandbox", "--", "bash", "-ec", script, cwd=tmp_path, status=None).stdout
     assert "Assumed: jobs run on nodes of the partition gpu" in said and "storage beeond" in said
 
