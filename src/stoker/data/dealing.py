@@ -187,10 +187,7 @@ class Dealer:
             return whole_files
         samples, obstacle = self._index(catalog)
         if obstacle and catalog.files < ranks:
-            counts = (
-                f"the dataset has fewer files ({catalog.files}) than there are ranks ({ranks})"
-                ": use more data, or fewer --ranks"
-            )
+            counts = f"the dataset has fewer files ({catalog.files}) than there are ranks ({ranks})"
             raise TooLittleData(f"{counts}, and ranks cannot share one: {obstacle}", catalog.files)
         if obstacle:
             return whole_files
