@@ -1,5 +1,6 @@
 """Draws the figures of checkpoints from a record, whether a probe or a run saved them."""
 
+from collections.abc import Sequence
 from statistics import median
 
 from stoker.probe_result import CheckpointShape, CheckpointTiming
@@ -67,8 +68,9 @@ def full_links(record: Record, bytes_per_s: float, nodes: int) -> str | None:
     return f"the nodes' links of {format_rate(link)} each were full. Add nodes"
 
 
-def client_limit(record: Record, timing: CheckpointTiming, size_bytes: int, ranks: int) -> str | None:
-    """Says so if the clients, and not the storage, may have set the time of a save or a restore."""
+def client_limit(record: Record, timings: Sequence[CheckpointTiming], shape: CheckpointShape) -> str | None:
+    """Says so if the clients, and not the storage, may have set the median time of these saves or restores."""
+    timing = sorted(timings, key=lambda each: each.seconds)[len(timings) // 2]
     if timing.cpu_busy > SATURATED:
         return f"the slowest rank used {percent(timing.cpu_busy)} of its CPU. Use more ranks, on more cores"
-    return full_links(record, size_bytes / timing.seconds, min(ranks, len(record.nodes)))
+    return full_links(record, shape.bytes / timing.seconds, min(shape.ranks, len(record.nodes)))

@@ -1,8 +1,9 @@
 """Words the figures of a contract's criteria."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 
-from stoker.contract_result import Criterion, Unit
+from stoker.contract_result import Criterion, Outcome, Unit
 from stoker.units import format_number, format_rate, format_seconds
 from stoker_analysis.words import count
 
@@ -31,3 +32,10 @@ def margin_text(criterion: Criterion) -> str:
     return (
         f"{margin:+.2%}" if 0 < abs(margin) < 0.01 else f"{margin:+,.0%}"
     ) + " or more" * criterion.lower_bound
+
+
+def tally_text(outcomes: Sequence[Outcome]) -> str:
+    counts = Counter[str](outcomes)
+    return ", ".join(
+        f"{counts[name]} {name}" for name in ("failed", "inconclusive", "passed") if counts[name]
+    )

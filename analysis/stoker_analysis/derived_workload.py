@@ -8,7 +8,7 @@ import yaml
 
 from stoker.errors import SetupError
 from stoker.units import format_rate, format_size
-from stoker.workload import OWN_GPU, Format
+from stoker.workload import MAX_STEP_S, OWN_GPU, Format
 from stoker_analysis.darshan.summary import Summary
 from stoker_analysis.output import write_output
 from stoker_analysis.words import printable
@@ -53,7 +53,7 @@ def from_reads(
         guesses.append(f"The size of a sample, {format_size(sample_bytes)}. Only the files' sizes are known.")
     if file_format == "raw":
         guesses.append(f"Each {extension} file is taken to be one sample, which is read whole.")
-    step_s = min(60, GUESSED_BATCH * sample_bytes / rank_bytes_per_s)
+    step_s = min(MAX_STEP_S, GUESSED_BATCH * sample_bytes / rank_bytes_per_s)
     keys: dict[str, object] = {
         "description": "A job of which only the reads are known",
         "format": file_format,

@@ -13,7 +13,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticSerializationError, to_jsonable_python
 
-from stoker import units
+from stoker import SHIPPED, units
 from stoker.errors import SetupError
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -153,6 +153,18 @@ def _plain(node: yaml.Node, counter: Iterator[int], depth: int = 0) -> Any:
     if not isinstance(merged, dict):
         raise ValueError("'<<' takes one mapping")
     return {key: value for key, value in {**merged, **mapping}.items() if value is not None}
+
+
+def find_job_file(kind: str, name: str) -> Path:
+    """Returns the file of a plan or a contract, given that or its name in jobs/KINDs."""
+    folders = (SHIPPED / "jobs" / f"{kind}s", Path("jobs", f"{kind}s"))
+    known = {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
+    path = Path(name) if Path(name).is_file() else known.get(name)
+    if not path:
+        raise SetupError(
+            f"no {kind} '{name}' (give a file, or a name in jobs/{kind}s/); {choices(name, known)}"
+        )
+    return path
 
 
 def _require_small(content: bytes) -> None:

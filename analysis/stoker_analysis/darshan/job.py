@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -46,7 +47,7 @@ class DarshanJob:
         first = self.logs[0]
         return max(0, first.ranks - len(self.logs)) if first.run_s is None else 0
 
-    @property
+    @cached_property
     def real_ranks(self) -> int:
         """Counts the ranks without their loaders' workers, their helpers and their launcher."""
         mains = [log for log in self.logs if not log.forked_from and not _HELPER.search(log.command)]

@@ -87,16 +87,19 @@ def _slow_node(case: Case, loader: WatchedLoader) -> Finding | None:
     return Finding("straggler", found, cause=f"a slow node, {slow}")
 
 
+def _cores_used(case: Case, loader: WatchedLoader) -> float:
+    return loader.time.cpu_s / loader.time.samples * case.rate
+
+
 def _cores_are_full(case: Case, loader: WatchedLoader) -> bool:
     spent = loader.time
-    used = spent.cpu_s / spent.samples * case.rate
-    return used > FULL * sum(loader.cores.values()) or (
+    return _cores_used(case, loader) > FULL * sum(loader.cores.values()) or (
         spent.queued_s > spent.cpu_s / 2 and loader.workers > 0
     )
 
 
 def _decoding(case: Case, loader: WatchedLoader) -> Finding:
-    used = loader.time.cpu_s / loader.time.samples * case.rate
+    used = _cores_used(case, loader)
     cores = f"decoding used {used:.1f} of the job's {count(sum(loader.cores.values()), 'core')}"
     if _cores_are_full(case, loader) or loader.framework == "tensorflow":
         return Finding("decode", cores)
@@ -117,7 +120,7 @@ def _reading(case: Case, loader: WatchedLoader) -> Finding | None:
     # What the workers would read, if they did nothing else.
     alone = case.record.ranks * max(1, loader.workers) * spent.samples / (spent.reading_s or math.inf)
     reading_rate = max(case.rate, min(base.samples_per_s, alone))
-    first, *behind = storage.storage_limits(_OnlyReading(case.record, case.settings, case.run, reading_rate))
+    first, *_ = storage.storage_limits(_OnlyReading(case.record, case.settings, case.run, reading_rate))
     if (
         first.limit in STORAGE_LIMITS
         and first.limit != "latency"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from stoker.contract_result import ContractResult, RequirementResult
 from stoker.record import Record
-from stoker_analysis.criteria import margin_text, measured_text, required_text
+from stoker_analysis.criteria import margin_text, measured_text, required_text, tally_text
 from stoker_analysis.report import context, headline
 from stoker_analysis.report.blocks import Block, Bullets, Code, Facts, Page, Section, Signatures, Table, Text
 from stoker_analysis.words import count, sentence, shorten
@@ -116,14 +116,12 @@ def is_waived(contract: ContractResult) -> bool:
 
 
 def answer(record: Record, contract: ContractResult) -> str:
-    counts, total = Counter(each.outcome for each in contract.requirements), len(contract.requirements)
+    total = len(contract.requirements)
     found = "the storage meets " + {1: "the requirement", 2: "both requirements"}.get(
         total, f"all {total} requirements"
     )
     if contract.outcome != "passed":
-        tally = ", ".join(
-            f"{counts[name]} {name}" for name in ("failed", "inconclusive", "passed") if counts[name]
-        )
+        tally = tally_text([each.outcome for each in contract.requirements])
         found = f"of {count(total, 'requirement')}, {tally}"
     return " ".join(filter(None, [f"{contract.outcome.capitalize()}: {found}.", headline.trouble(record)]))
 

@@ -1,12 +1,11 @@
 """Sets several validations or contracts side by side, each with its own outcome."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from stoker.contract_result import Outcome
 from stoker.record import Record
 from stoker_analysis.conditions import storage_name
-from stoker_analysis.criteria import measured_text, required_text
+from stoker_analysis.criteria import measured_text, required_text, tally_text
 from stoker_analysis.inputs import Run
 from stoker_analysis.report import headline
 from stoker_analysis.report.blocks import Bullets, Section, Table
@@ -57,12 +56,8 @@ def outcomes_report(runs: Sequence[Run]) -> tuple[str, list[Section]]:
     """Returns the headline and the sections. `runs` are validations and contracts, oldest first."""
     labels, outcomes = _labels(runs), [outcome_of(run.record) for run in runs]
     answers = [answer_of(run.record) for run in runs]
-    counts = Counter(outcomes)
-    tally = ", ".join(
-        f"{counts[name]} {name}" for name in ("failed", "inconclusive", "passed") if counts[name]
-    )
     named = "; ".join(f"{label}: {outcome}" for label, outcome in zip(labels, outcomes, strict=True))
-    answer = f"Of {count(len(runs), 'validation')}, {tally}" + (
+    answer = f"Of {count(len(runs), 'validation')}, {tally_text(outcomes)}" + (
         f" ({named})." if len(runs) <= _MOST_NAMED else "."
     )
     rows = [

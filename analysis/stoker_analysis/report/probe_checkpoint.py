@@ -24,8 +24,7 @@ def _remarks(record: Record, result: CheckpointResult) -> Iterator[str]:
         ("save", [each.save for each in repeats]),
         ("restore", [each.restore for each in repeats]),
     ):
-        typical = sorted(timings, key=lambda each: each.seconds)[len(timings) // 2]
-        if limit := client_limit(record, typical, shape.bytes, shape.ranks):
+        if limit := client_limit(record, timings, shape):
             yield sentence(f"The storage may {name} faster: {limit}")
     evidence = next(each.cache_evidence for each in repeats if each.cache == result.cache)
     yield f"The cache state of the restores is {result.cache}: {evidence}."

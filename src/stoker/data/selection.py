@@ -1,7 +1,6 @@
 """Holds what the user has said of which files in a folder are the dataset."""
 
 import fnmatch
-import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -26,11 +25,11 @@ class Selection(Frozen):
         )
 
     def save(self, folder: Path) -> None:
-        (folder / "selection").write_text(json.dumps(self.model_dump()))
+        (folder / "selection").write_text(self.model_dump_json(), "utf-8")
 
     @staticmethod
     def load(folder: Path) -> "Selection":
-        return Selection(**json.loads((folder / "selection").read_text()))
+        return Selection.model_validate_json((folder / "selection").read_bytes())
 
     def includes(self) -> Callable[[str], object]:
         globs = [each.strip().removeprefix("./") for each in (self.include or "*").split(",")]

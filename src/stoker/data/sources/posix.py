@@ -100,8 +100,8 @@ class PosixSource:
         """
         with os.scandir(self.root + folder.prefix) as entries:
             while some := [*itertools.islice(entries, at_once)]:
-                names = [entry.name for entry in some if not _can_be_entered(entry)]
-                folders = list(filter(_can_be_entered, some)) if len(names) < len(some) else []
+                folders = dict.fromkeys(filter(_can_be_entered, some))
+                names = [entry.name for entry in some if entry not in folders]
                 yield names, [found for entry in folders if (found := _enter(folder, entry))]
 
     def sizes(self, prefix: str, names: Names) -> Sequence[int]:

@@ -21,15 +21,13 @@ from stoker.record import FILE_NAME, Record, load_record
 from stoker.site import expand
 from stoker.storage import load_checked_site
 from stoker.storage.in_place import InPlace
-from stoker.workflows.contract.base import Needs, Requirement, Subject
+from stoker.workflows.contract.base import FLAGS, Needs, Requirement, Subject
 from stoker.workflows.contract.estimate import datasets_of, describe_needs, how_to_make
 from stoker.workflows.contract.file import Contract, load_contract
 from stoker.workflows.probe import storage_of
 from stoker.workflows.reporting import reported
 from stoker.workflows.validate_options import ValidateOptions
 from stoker_analysis.conditions import setup_facts
-
-FLAGS = {"site", "storage", "allow_unknown_cache"}  # of `stoker validate`, that go with a contract
 
 
 class CheckedContract(NamedTuple):

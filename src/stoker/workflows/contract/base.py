@@ -6,12 +6,14 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from stoker.contract_result import CacheProof, Criterion
+from stoker.contract_result import CacheProof, Criterion, Unit
 from stoker.measurement import CacheState
 from stoker.record import Record
 from stoker.schema import Config
 from stoker.site import Site
 from stoker.storage.base import Storage
+
+FLAGS = {"site", "storage", "allow_unknown_cache"}  # of `stoker validate`, that go with a contract
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,14 @@ class Requirement(Config):
 
     def proofs(self, record: Record) -> list[CacheProof]:
         return []
+
+
+def criteria_of(limits: list[tuple[str, Unit, float | None]]) -> list[Criterion]:
+    return [
+        Criterion(figure=figure, unit=unit, required=limit, at_most=unit == "s")
+        for figure, unit, limit in limits
+        if limit
+    ]
 
 
 def judged(

@@ -16,7 +16,7 @@ from stoker.record import Record
 from stoker.schema import Count
 from stoker.units import format_size
 from stoker.workflows import probe
-from stoker.workflows.contract.base import Needs, Requirement, Subject, Terms, judged
+from stoker.workflows.contract.base import Needs, Requirement, Subject, Terms, criteria_of, judged
 from stoker_analysis.checkpoints import client_limit, describe_shape, not_durable
 
 LAUNCH_S = 10
@@ -37,8 +37,7 @@ def judged_times(
     shape: CheckpointShape,
     doubt: str | None,
 ) -> Criterion:
-    typical = sorted(timings, key=lambda each: each.seconds)[len(timings) // 2]
-    limit = client_limit(record, typical, shape.bytes, shape.ranks)
+    limit = client_limit(record, timings, shape)
     return judged(criterion, [each.seconds for each in timings], not_durable(record) or doubt, limit)
 
 
@@ -55,17 +54,14 @@ class Checkpoint(Requirement, CheckpointChoice):
 
     def terms(self, subject: Subject) -> Terms:
         shape = shape_for(self, allocation.current())
-        limits = {"time to save": self.save_within, "time to restore": self.restore_within}
         return Terms(
             short_name(shape),
             f"A snapshot of a model in training ({describe_shape(shape)}) is written until it would survive a power "
             f"cut, and then read back and verified. The slowest writer or reader sets the time, in each of "
             f"{self.repeats} repeats.",
-            [
-                Criterion(figure=name, unit="s", required=limit, at_most=True)
-                for name, limit in limits.items()
-                if limit
-            ],
+            criteria_of(
+                [("time to save", "s", self.save_within), ("time to restore", "s", self.restore_within)]
+            ),
             emulated=[EMULATED],
         )
 

@@ -1,15 +1,12 @@
 """Reads a contract's file."""
 
-from pathlib import Path
 from typing import Annotated, Self, get_args
 
 import yaml
 from pydantic import Field, model_validator
 
-from stoker import SHIPPED
 from stoker.contract_result import RequirementKind
-from stoker.errors import SetupError
-from stoker.schema import Config, choices, read_yaml, validate
+from stoker.schema import Config, find_job_file, read_yaml, validate
 from stoker.workflows.contract.base import Requirement
 from stoker.workflows.contract.checkpoints import Checkpoint
 from stoker.workflows.contract.mix import Mix
@@ -59,21 +56,9 @@ class Contract(Config):
     requirements: Annotated[list[Entry], Field(min_length=1, max_length=MAX_REQUIREMENTS)]
 
 
-def find_contract(name: str) -> Path:
-    """Returns a contract's file, given that or its name in jobs/contracts."""
-    folders = (SHIPPED / "jobs" / "contracts", Path("jobs/contracts"))
-    known = {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
-    path = Path(name) if Path(name).is_file() else known.get(name)
-    if not path:
-        raise SetupError(
-            f"no contract '{name}' (give a file, or a name in jobs/contracts/); {choices(name, known)}"
-        )
-    return path
-
-
 def load_contract(name: str) -> tuple[Contract, str]:
     """Returns the contract, and its text less the comments."""
-    path = find_contract(name)
+    path = find_job_file("contract", name)
     contract = validate(Contract, {"name": path.stem, **read_yaml(path)}, name)
     nodes = yaml.compose_all(path.read_bytes(), yaml.SafeLoader)
     return contract, yaml.serialize_all(nodes, allow_unicode=True, width=110)

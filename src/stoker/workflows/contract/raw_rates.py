@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from stoker.cluster import commands
-from stoker.contract_result import CacheProof, Criterion, Unit
+from stoker.contract_result import CacheProof, Criterion
 from stoker.job.options import Duration
 from stoker.probes import files, write
 from stoker.probes.options import MIB, Block, FilesOptions, Threads, WriteOptions
@@ -14,19 +14,11 @@ from stoker.record import Record
 from stoker.schema import Count, Rate, Seconds, Size
 from stoker.units import format_block, format_size
 from stoker.workflows import probe
-from stoker.workflows.contract.base import Needs, Requirement, Subject, Terms, judged
+from stoker.workflows.contract.base import Needs, Requirement, Subject, Terms, criteria_of, judged
 from stoker_analysis.checkpoints import full_links, not_durable
 from stoker_analysis.words import count
 
 USUAL_BYTES_PER_S = 200e6  # of a node, to estimate a time where no rate is required
-
-
-def _limits(limits: list[tuple[str, Unit, float | None]]) -> list[Criterion]:
-    return [
-        Criterion(figure=figure, unit=unit, required=limit, at_most=unit == "s")
-        for figure, unit, limit in limits
-        if limit
-    ]
 
 
 class Files(Requirement):
@@ -48,7 +40,7 @@ class Files(Requirement):
         return self
 
     def _criteria(self) -> list[Criterion]:
-        return _limits(
+        return criteria_of(
             [
                 ("read rate", "bytes/s", self.read),
                 ("read files", "files/s", self.files_read_per_s),
@@ -121,7 +113,7 @@ class Write(Requirement):
         return self
 
     def _criteria(self) -> list[Criterion]:
-        return _limits(
+        return criteria_of(
             [
                 ("write rate", "bytes/s", self.rate),
                 ("99th percentile of a write", "s", self.p99_latency),

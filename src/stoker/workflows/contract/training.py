@@ -16,7 +16,7 @@ from stoker.storage import find_data
 from stoker.storage.in_place import InPlace
 from stoker.units import format_seconds
 from stoker.workflows import validate
-from stoker.workflows.contract.base import DatasetNeed, Needs, Requirement, Subject, Terms
+from stoker.workflows.contract.base import FLAGS, DatasetNeed, Needs, Requirement, Subject, Terms
 from stoker.workflows.validate_options import ValidateOptions
 from stoker.workload import OWN_GPU, Workload, load_workload
 from stoker_analysis.words import count, percent
@@ -35,7 +35,7 @@ class Training(Requirement, ValidateOptions):
 
     @model_validator(mode="after")
     def _has_no_subject_of_its_own(self) -> Self:
-        if shared := sorted(self.model_fields_set & {"site", "storage", "allow_unknown_cache"}):
+        if shared := sorted(self.model_fields_set & FLAGS):
             raise ValueError(f"'{shared[0]}' is the same for all requirements: give it on the command line")
         return self
 

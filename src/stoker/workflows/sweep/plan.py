@@ -4,18 +4,16 @@ import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from stoker import SHIPPED
 from stoker.errors import SetupError
 from stoker.job.options import Options, PipelineOptions, flags_of
 from stoker.log import say
 from stoker.probe_result import ProbeName
 from stoker.probes.options import PROBE_OPTIONS, Target
-from stoker.schema import Command, Config, Count, Seconds, choices, read_yaml, validate
+from stoker.schema import Command, Config, Count, Seconds, choices, find_job_file, read_yaml, validate
 
 MAX_JOBS = 1000  # before exclusions
 DEFAULT = "default"  # this value leaves a key unset
@@ -108,11 +106,7 @@ class SweepPlan(Config):
 
 def load_plan(name: str) -> SweepPlan:
     """Loads a plan from a file, or by its name in jobs/plans."""
-    folders = (SHIPPED / "jobs" / "plans", Path("jobs/plans"))
-    known = {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
-    path = Path(name) if Path(name).is_file() else known.get(name)
-    if not path:
-        raise SetupError(f"no plan '{name}' (give a file, or a name in jobs/plans/); {choices(name, known)}")
+    path = find_job_file("plan", name)
     stem = "".join(each if each.isalnum() or each == "-" else "_" for each in path.stem)[:64].lstrip("-")
     plan = validate(SweepPlan, {"name": stem or "sweep", **read_yaml(path)}, name)
     _warn_of_bare_time_limits(plan, name)

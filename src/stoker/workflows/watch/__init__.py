@@ -26,6 +26,7 @@ from stoker.watch_result import Watch
 from stoker.workflows.reporting import reported
 from stoker.workflows.watch.experiments import explain
 from stoker.workflows.watch.observer import Folders, Observer
+from stoker.workflows.watch.workload import WORKLOAD_FILE
 from stoker.workflows.watch_options import WatchOptions
 from stoker_analysis.darshan import summarize
 from stoker_analysis.darshan.summary import SummaryRequest
@@ -125,9 +126,9 @@ def _watch(
     ):  # the first task keeps the record for all
         become(command, _with_hook(environment, folders))
     run_folder(site, folder, "watch")
-    if os.path.lexists(folder / "workload.yaml") or os.path.lexists(folder / SUMMARY_FILE):
+    if os.path.lexists(folder / WORKLOAD_FILE) or os.path.lexists(folder / SUMMARY_FILE):
         raise SetupError(
-            f"{folder} already holds a workload.yaml or a {SUMMARY_FILE}: give --out a new folder"
+            f"{folder} already holds a {WORKLOAD_FILE} or a {SUMMARY_FILE}: give --out a new folder"
         )
     granted = allocation.current()
     shown = ["stoker", "watch", "--", *redacted(command)]
