@@ -1,6 +1,7 @@
 import os
 import re
 import subprocess
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -11,6 +12,10 @@ pytest.register_assert_rewrite("tests.storage.rig")
 from tests.storage.rig import Rig  # noqa: E402
 from tests.support import ROOT, write_shards  # noqa: E402
 from tests.support.disk import loop_disk  # noqa: E402
+
+# Importing this starts MPI, which leaves variables in the environment that make a child's mpirun fail silently.
+# A test of a module that needs MPI runs it in a process of its own.
+sys.modules["mpi4py.MPI"] = None
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

@@ -13,7 +13,6 @@ from fastcrc.crc32 import iscsi as crc32c
 from stoker.data import cache, watchdog
 from stoker.data.meter import Meter
 from stoker.data.source import Corrupt, ListedFile, Place, Repeatable, connect
-from stoker.data.sources import posix
 from stoker.errors import SetupError, StokerError
 from stoker.log import Every
 
@@ -88,7 +87,7 @@ class Copier:
             with suppress(OSError, StokerError):  # without it the next job only copies more
                 watchdog.within(watchdog.STOP_GRACE_S, "", self._save_ledger)
         if not self._target.scheme:
-            posix.flush(self._target.url)
+            watchdog.flush(self._target.url, self._timeout_s)
 
     def verify(self) -> None:
         def check(meter: Meter, position: int, entry: ListedFile) -> None:

@@ -1,5 +1,6 @@
 """Threads that work on a storage, under a watchdog. One that hangs is named and left behind."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -9,6 +10,7 @@ from typing import TypeVar
 
 from stoker.data.meter import Meter, Stopped
 from stoker.data.source import URL_READ_BYTES, Corrupt, ListedFile, Source
+from stoker.data.sources import posix
 from stoker.errors import StokerError
 
 T = TypeVar("T")
@@ -38,6 +40,14 @@ def within(timeout_s: float, doing: str, work: Callable[[], T]) -> T:
     if not wait([future], timeout_s).done:
         raise StokerError(f"{doing} has hung for {timeout_s:g} s: check that the storage is up")
     return future.result()
+
+
+def flush(folder: str, timeout_s: float) -> None:
+    """Flushing may rightly take long, so the time limit is on questions that the storage is asked meanwhile."""
+    flushing = started(partial(posix.flush, folder))
+    while not wait([flushing], TICK_S).done:
+        within(timeout_s, f"flushing {folder}", partial(os.statvfs, folder))
+    flushing.result()
 
 
 def each_file(

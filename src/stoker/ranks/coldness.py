@@ -2,14 +2,12 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
 from functools import partial
 from typing import TypeVar
 
 from stoker.cluster import host
 from stoker.data import cache, watchdog
 from stoker.data.source import Extent, Place, Source, connect
-from stoker.data.sources import posix
 from stoker.measurement import CacheState
 from stoker.ranks import counters
 from stoker.ranks.plan import RankPlan
@@ -70,13 +68,6 @@ class Coldness:
         doing = f"looking at the files of {self._data.url}"
         return watchdog.within(self._plan.settings.read_timeout_s, doing, partial(look, at))
 
-    def _flush(self, folder: str) -> None:
-        """Flushing may rightly take long, so the time limit is on questions that the storage is asked meanwhile."""
-        flushing = watchdog.started(partial(posix.flush, folder))
-        while not wait([flushing], watchdog.TICK_S).done:
-            self._watched(os.statvfs, folder)
-        flushing.result()
-
     def evict(self) -> None:
         world, caches = self._world, self._plan.caches
         self._evicted = True
@@ -84,7 +75,7 @@ class Coldness:
             for folder in filter(
                 partial(self._watched, os.path.isdir), [self._data.url, caches.server_folder or ""]
             ):
-                self._flush(folder)
+                watchdog.flush(folder, self._plan.settings.read_timeout_s)
         world.barrier()
         extents = [] if self._fresh else self._sample() if self._evicts_on_open else self._extents
         for start in range(0, len(extents), EVICT_AT_ONCE):

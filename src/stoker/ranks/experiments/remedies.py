@@ -7,11 +7,10 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
-from stoker.data import cache
+from stoker.data import cache, watchdog
 from stoker.data.loaders.base import Decode, Loader
 from stoker.data.meter import Meter
 from stoker.data.source import Extent, Source, connect
-from stoker.data.sources import posix
 from stoker.errors import StokerError
 from stoker.measurement import Experiment
 from stoker.ranks.experiments.context import MORE_THREADS, SMALL_READ_BYTES, Context
@@ -149,7 +148,7 @@ class Remedies:
             source = connect(folder)
             extents = self._write_like_the_data(source)
             self._world.barrier()
-            posix.flush(folder.url)
+            watchdog.flush(folder.url, self._settings.read_timeout_s)
             cache.evict({f"{folder.url}/{extent.name}" for extent in extents})
             loader = self._context.loader(extents, self._settings, source=source, decode=self._decode)
             return self._feed(loader).with_changes(reread=False)
