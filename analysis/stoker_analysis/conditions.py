@@ -11,7 +11,14 @@ from stoker_analysis.words import count, some
 # These do not change the rate that a run should reach.
 _INCIDENTAL = {"seed", "step_source", "read_timeout_s", "busy_threshold", "duration_s"}
 _UNITS = (("_bytes_per_s", format_rate), ("_bytes", format_size), ("_s", format_seconds))
-_NAMES = {"step": "step time", "read": "read size", "gpu": "GPU", "cache": "cache asked"}
+_NAMES = {
+    "step": "step time",
+    "read": "read size",
+    "gpu": "GPU",
+    "cache": "cache asked",
+    "format": "format asked",
+    "include": "file pattern",
+}
 _SELF_EVIDENT = {"site", "storage", "workload", "mode", "scale", "cache", "test", "figure"}
 
 
@@ -79,9 +86,8 @@ def conditions_of(record: Record) -> dict[str, str]:
     warm = any(epoch.cache == "warm" for epoch in record.measurement.epochs[:1])
     settings = describe_settings(record.settings) if record.settings else {}
     if not any(word.startswith("--shuffle-buffer") for word in record.command):
-        settings.pop(
-            "shuffle buffer", None
-        )  # it was fitted to each rank's share, so it follows the run's size
+        # It was fitted to each rank's share, so it follows the run's size.
+        settings.pop("shuffle buffer", None)
     return {
         "storage": storage_name(record) or "unnamed",
         "site": record.site or "no site",

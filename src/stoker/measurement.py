@@ -178,6 +178,9 @@ class Measurement(Frozen):
     def too_short(self) -> bool:
         return sum(epoch.steady_steps for epoch in self.epochs) + 1 < MIN_STEPS
 
+    def is_starved(self, busy_threshold: float) -> bool:
+        return not self.too_short and (self.gpu_busy or 0) < busy_threshold
+
     @property
     def cache(self) -> CacheState:
         """Returns the least trustworthy cache state of any epoch."""

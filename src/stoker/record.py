@@ -73,6 +73,9 @@ class Settings(Frozen):
     checkpoint_async: bool = False
     memory_cap_bytes: int | None = None
     read_cap_bytes_per_s: float | None = None
+    # These two choose among the folder's files. Without them the workload and the folder's content decide.
+    format: Format | None = None
+    include: str | None = None
 
 
 class Node(Frozen):

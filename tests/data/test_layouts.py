@@ -1,6 +1,7 @@
 """Datasets as they lie after a download, and with what gathers beside them."""
 
 import io
+import json
 import os
 import tarfile
 import zlib
@@ -86,6 +87,15 @@ def test_flags_choose_among_what_a_folder_holds_and_the_report_says_what_was_lef
     assert "validation-0-of-1" in stoker("report", tmp_path / "out").stdout
     chosen = run(tmp_path / "val", "--data", data, "--step-time=0", "--include=val*", "--format=tfrecord")
     assert chosen.measurement.samples == 3
+
+
+def test_runs_on_other_files_of_one_folder_are_neither_repeats_nor_one_series(tmp_path):
+    listed(data := tmp_path / "data", {"train-0-of-1": RECORD * 5, "validation-0-of-1": RECORD * 3})
+    for name, flags in {"train": [], "val": ["--include=val*"]}.items():
+        run(tmp_path / "results" / name, "--data", data, "--step-time=0", "--batch-size=1", *flags)
+    series = json.loads(stoker("check", tmp_path / "results", "--json", status=None).stdout)["series"]
+    assert [(each["runs"], "file pattern val*" in each["name"]) for each in series] == [(1, False), (1, True)]
+    assert "file pattern val*" in stoker("report", tmp_path / "results").stdout
 
 
 def test_archives_beside_class_folders_are_named_with_the_flag_that_chooses_them(tmp_path):

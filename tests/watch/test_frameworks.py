@@ -33,10 +33,11 @@ def images(_disk):
 
 def test_too_few_workers_are_named_with_a_measured_fix_and_the_job_becomes_a_workload(images, tmp_path):
     before = {path: path.stat().st_mtime_ns for path in images.rglob("*")}
+    (tmp_path / "pydantic.py").write_text("raise ImportError('the experiments took this from the job')")
     with slow_mount(images, read_s=0.01) as mount:
-        flags = ["--workers=1", "--batch=4", "--steps=60"]
+        script = [sys.executable, TRAIN, mount, "--workers=1", "--batch=4", "--steps=60"]
         record, printed = watch(
-            tmp_path / "out", sys.executable, TRAIN, mount, *flags, flags=["--experiment-time=30"]
+            tmp_path / "out", *script, flags=["--experiment-time=30"], env={"PYTHONPATH": tmp_path}
         )
         given = ["--workload", tmp_path / "out/workload.yaml", "--data", mount]
         again = run(tmp_path / "again", *given, "--duration=2", "--no-experiments")

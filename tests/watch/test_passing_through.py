@@ -126,6 +126,15 @@ def test_in_a_python_without_stoker_the_users_own_sitecustomize_runs_as_it_would
     assert ("no_such_module" in alone.stderr) == (own == "import no_such_module")
 
 
+def test_libraries_on_the_jobs_pythonpath_do_not_replace_stokers_own(tmp_path):
+    (libraries := tmp_path / "libraries").mkdir()
+    for name in ("numpy", "typer", "json"):
+        (libraries / f"{name}.py").write_text("raise ImportError('built for another Python')")
+    done = stoker(*watch(tmp_path, "printenv", "PYTHONPATH")[1:], env={"PYTHONPATH": f"{libraries}/"})
+    assert done.stdout.endswith(f":{libraries}/\n") and done.stdout.count(":") == 1
+    assert load_record(tmp_path / "out").status == "ok" and (tmp_path / "out/report.html").exists()
+
+
 def test_no_secret_of_the_command_or_of_the_environment_is_kept(tmp_path):
     (script := tmp_path / "train.py").write_text("import time; time.sleep(1.2)")
     secrets = [

@@ -40,16 +40,10 @@ def starved_part(record: Record) -> Measurement:
     return run if part.too_short else part
 
 
-def _is_starved(record: Record) -> bool:
-    run = record.measurement
-    return bool(
-        record.settings and not run.too_short and (run.gpu_busy or 0) < record.settings.busy_threshold
-    )
-
-
 def needs_experiments(record: Record) -> bool:
     """Tells whether the job starved, on files that Stoker can read as it did."""
-    if not (_is_starved(record) and record.dataset and record.watch and record.watch.guesses is not None):
+    starved = record.settings and record.measurement.is_starved(record.settings.busy_threshold)
+    if not (starved and record.dataset and record.watch and record.watch.guesses is not None):
         return False
     return record.dataset.format != "raw" or record.measurement.reads.opens > record.measurement.samples / 4
 
@@ -196,14 +190,14 @@ def diagnose_watched(record: Record) -> Verdict:
         ]
         return Verdict(limit="unknown", evidence=evidence, advice=[watched_advice.FOR_NO_STEPS])
     threshold = settings.busy_threshold
-    if not _is_starved(record) and (verdict := _slow_starts(record, loader, threshold)):
+    if not run.is_starved(threshold) and (verdict := _slow_starts(record, loader, threshold)):
         return verdict
     if run.too_short:
         evidence = [f"too short to judge: under {MIN_STEPS} steps after the warm-up"]
         return Verdict(limit="unknown", evidence=evidence, advice=["Let the job take more steps."])
     share = percent_against(run.gpu_busy or 0, threshold)
     busy = f"the GPUs were {share} busy, against a target of {percent(threshold)}"
-    if not _is_starved(record):
+    if not run.is_starved(threshold):
         return Verdict(limit="none", evidence=[busy])
     case = Case(record, settings, starved_part(record))
     finding = _finding(case, loader)

@@ -32,7 +32,6 @@ class RunRequest:
     storage: Storage
     storage_name: str | None  # None for data that is read in place
     data: Place
-    selection: Selection
     device: DeviceChoice
     experiments_s: float  # 0 for none
     seed_given: bool
@@ -43,6 +42,10 @@ class RunRequest:
     @property
     def label(self) -> str:
         return "-".join(filter(None, [self.workload.name, self.storage_name]))
+
+    @property
+    def selection(self) -> Selection:
+        return Selection.of(self.workload, self.settings.format, self.settings.include)
 
     def settings_fitted_to(self, dataset: Dataset, read_from: Place) -> Settings:
         settings, file_format = self.settings, format_named(dataset.format)
@@ -94,7 +97,6 @@ def check_request(options: Options) -> RunRequest:
         storage=storage,
         storage_name=options.storage,
         data=data,
-        selection=Selection.of(workload, options.format, options.include),
         device=_device(options, site, granted),
         experiments_s=options.experiment_time if options.experiments else 0,
         seed_given=options.seed is not None,

@@ -47,7 +47,7 @@ def run(request: RunRequest, folder: Path, dry_run: bool = False) -> None:
             measured = ready.measure_under_darshan()
         signals.raise_if_cancelled()
         measured = journal.record.quiet or measured
-        if request.experiments_s and _starved(measured, ready.settings):
+        if request.experiments_s and measured.is_starved(ready.settings.busy_threshold):
             run_experiments(ready.after_reading(), measured, request.experiments_s)
 
 
@@ -192,7 +192,3 @@ def _place_for_writes(
     if not place.scheme:
         nodes.call(host.require_space, place.url, 2 * (settings.checkpoint_bytes or 0) + ingest_bytes)
     return place
-
-
-def _starved(measured: Measurement, settings: Settings) -> bool:
-    return not measured.too_short and (measured.gpu_busy or 0) < settings.busy_threshold

@@ -116,4 +116,6 @@ def settings_for(options: Options, site: Site, workload: Workload, default_read_
         checkpoint_async=options.checkpoint_async,
         memory_cap_bytes=options.memory_cap,
         read_cap_bytes_per_s=options.read_cap,
+        format=options.format,
+        include=options.include,
     )

@@ -156,6 +156,8 @@ def _watch(
 def watch(command: Sequence[str], options: WatchOptions, out: Path | None) -> NoReturn:
     """Ends as the command does. If watching cannot begin, the command runs unwatched."""
     environment, started, ended = dict(os.environ), list[Child](), list[Ending]()
+    if environment.get("PYTHONPATH"):  # Stoker's own helpers must find the libraries that this process found
+        os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
     if not shutil.which(command[0]):
         found = os.sep in command[0] and os.path.exists(command[0])
         write_line(
