@@ -6,10 +6,14 @@ from typing import get_args
 
 import pytest
 
+from stoker.data.cache import evict
 from stoker.data.formats import format_named
+from stoker.data.formats.tfrecord import frame
 from stoker.data.loaders import loader_named
-from stoker.data.source import Place, connect
+from stoker.data.source import Extent, Place, connect
+from stoker.data.sources.posix import flush
 from stoker.errors import SetupError, StokerError
+from stoker.ranks.counters import disk_of, disk_reads
 from stoker.record import Settings
 from stoker.workload import LoaderName
 from tests.support import write_shards
@@ -52,6 +56,27 @@ def test_every_sample_once_and_nothing_past_the_end(loader_of, tmp_path, setting
     for seed in (0, 1):
         assert sorted(epoch(loader, seed)) == sorted(payloads)
     assert loader.bytes == 2 * sum(file.stat().st_size for file in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("keep", [True, False])
+@pytest.mark.parametrize("name", get_args(LoaderName))
+def test_the_rest_of_a_shard_costs_the_device_as_few_requests_as_the_whole(disk, tmp_path, name, keep):
+    """A rank that was dealt a part of a shard must not meet a limit on IOPS sooner than a job would."""
+    (folder := disk.path / tmp_path.name).mkdir()
+    record = frame(bytes(50_000))
+    (folder / "train.tfrecord").write_bytes(record * 400)
+    flush(str(folder))
+
+    def requests(first):
+        evict([str(folder / "train.tfrecord")])
+        extent = Extent("train.tfrecord", first * len(record), 400 * len(record))
+        source, settings = connect(Place(url=str(folder))), Settings(workload="", batch_size=7)
+        loader = loader_named(name)(source, [extent], format_named("tfrecord"), settings, keep=keep)
+        before = disk_reads(disk_of(str(folder)))[0]
+        assert len(epoch(loader)) == 400 - first
+        return disk_reads(disk_of(str(folder)))[0] - before
+
+    assert 0 < max(map(requests, range(1, 8))) <= 1.1 * requests(0)
 
 
 def test_batches_are_full_but_for_the_last(loader_of, shards):

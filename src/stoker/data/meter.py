@@ -16,6 +16,8 @@ from stoker.data.source import Corrupt, File, Source
 from stoker.data.sources.posix import ALIGNMENT, MappedFile, PosixFile, PosixSource
 from stoker.errors import StokerError
 
+LEAST_FIRST_READ_BYTES = 64  # from which a format can tell how its file is encoded
+
 
 class Stopped(Exception):
     """The epoch ended early."""
@@ -44,6 +46,7 @@ class Meter(kernel.Counters):
         self.source = source
         self.samples_at_once = 1  # that the thread hands over, and so may read before it looks up
         self.buffered = False  # whether files are opened as by Python's open(), which reads whole blocks
+        self.in_order = False  # whether its ranges are parts of shards that a job would read from end to end
         self.block_bytes = 0  # of the file system, once a file has been opened so
         # What a format needs to know, or to remember, from one extent to the next:
         self.samples_at_random = False
@@ -89,10 +92,21 @@ class Meter(kernel.Counters):
         file.close()
         self.waiting_since_ns = 0
 
+    def _aligned_from(self, offset: int, end: int) -> int:
+        """Returns the offset from which a range's reads are those of a reader that began at the file's start.
+
+        After reads that straddle those, Linux can read ahead in requests of half the size, to the end of the file.
+        """
+        size = self.read_bytes
+        if not (self.in_order and self._through_the_cache and offset % size and end - offset > 2 * size):
+            return offset
+        return min(end, -(-(offset + LEAST_FIRST_READ_BYTES) // size) * size)
+
     def chunks(self, file: File, offset: int, end: int) -> Iterator[memoryview]:
         """Yields the range in chunks. Each lasts until the next is asked for. Nothing past `end` is read."""
         ahead = self._read_ahead(self._pool, file, offset, end) if self._pool else None
         read, most, scratch = file.read, self.read_bytes, self._scratch
+        aligned = self._aligned_from(offset, end)
         while offset < end:
             if self.stopped:
                 raise Stopped
@@ -100,7 +114,7 @@ class Meter(kernel.Counters):
             if ahead:
                 chunk, elapsed_ns = next(ahead)
             else:
-                chunk = read(offset, most if offset + most < end else end - offset, scratch)
+                chunk = read(offset, min(most, (aligned if offset < aligned else end) - offset), scratch)
                 elapsed_ns = perf_counter_ns() - start
             self.waiting_since_ns = 0
             if not (size := len(chunk)):
@@ -142,7 +156,10 @@ class Meter(kernel.Counters):
         if not self.compiled or not isinstance(file, PosixFile):
             yield from (kernel.MORE for _ in self.chunks(file, offset, end))
             return
-        self.offset, outcome = offset, kernel.MORE
+        aligned = offset if scan else self._aligned_from(offset, end)
+        if aligned > offset:
+            yield from (kernel.MORE for _ in self.chunks(file, offset, aligned))
+        self.offset, outcome = aligned, kernel.MORE
         while outcome == kernel.MORE:
             outcome = self.compiled.read_on(self, scan, file.descriptor, end, wanted)
             yield outcome

@@ -54,6 +54,8 @@ class Loader:
         needs_content = decode is not None and not isinstance(decode, EmulatedDecoding)
         self.keep, self.decode, self.at_random = keep or needs_content, decode, at_random
         self.meters = [Meter(source, settings.read_bytes) for _ in range(settings.read_threads)]
+        for meter in self.meters:
+            meter.in_order = file_format.holds_many_samples and settings.shuffle == "files" and not at_random
         self.use_layouts({})
         self.take(extents)
         self.wait_s = 0.0  # that the consumer spent waiting for the threads

@@ -10,6 +10,7 @@ from stoker.data.loaders.base import Decode, Loader
 from stoker.data.loaders.finding import Finder
 from stoker.data.meter import Meter
 from stoker.data.source import Extent, Source
+from stoker.data.sources.posix import ALIGNMENT
 from stoker.measurement import Experiment
 from stoker.ranks.experiments.supply import CutShort, Supply, size_of
 from stoker.ranks.experiments.timing import Unparsed, added_up, longest_first
@@ -73,7 +74,9 @@ class Context:
         small = self.supply.at_random or not self.share.format.holds_many_samples
         least_bytes = 2 * (min(settings.read_bytes, self.plan.sample_bytes) if small else settings.read_bytes)
         piece_bytes = max(size_bytes / settings.read_threads, least_bytes)
-        return self.supply.take(piece_bytes * settings.read_threads, piece_bytes)
+        # A piece that began between two of the run's reads would cost a request more.
+        cut_at = ALIGNMENT if small else settings.read_bytes
+        return self.supply.take(piece_bytes * settings.read_threads, piece_bytes, cut_at)
 
     def loader(
         self,

@@ -132,7 +132,7 @@ class Remedies:
 
         def in_order() -> Experiment:
             with supply.in_order():
-                return self._cold(self._settings)
+                return self._cold(self._settings.with_changes(shuffle="files"))
 
         self._try(["--shuffle", "files"], in_order)
 

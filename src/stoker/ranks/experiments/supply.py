@@ -1,5 +1,6 @@
 """The bytes that a rank's experiments read, which must be as cold as those that the run read."""
 
+import math
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -104,23 +105,24 @@ class Supply:
             float("inf") if self._renewable else left_bytes / self._world.size / self._plan.rank_bytes_per_s
         )
 
-    def take(self, size_bytes: float, piece_bytes: float) -> list[Extent]:
+    def take(self, size_bytes: float, piece_bytes: float, cut_at: int = ALIGNMENT) -> list[Extent]:
         """Returns about this many bytes, in neighbouring pieces. Every rank must call it.
 
-        The reading ahead at the end of one piece then serves the next, and is not wasted.
+        The reading ahead at the end of one piece then serves the next, and is not wasted. Files are cut at
+        multiples of `cut_at`.
         """
         if not self._world.all(self._left_bytes >= size_bytes):
             if self._renewable:
                 self._renew()
             elif not self._world.all(self._left_bytes >= size_bytes / 2):
                 raise CutShort("no unread data was left")
-        piece_bytes = -(-int(piece_bytes) // ALIGNMENT) * ALIGNMENT
         taken: list[Extent] = []
         while self._left and size_bytes > 0:
             name, start, end = self._left.popleft()
-            if end - start > 1.25 * piece_bytes:
-                self._left.appendleft(Extent(name, start + piece_bytes, end))
-                end = start + piece_bytes
+            cut = math.ceil((start + piece_bytes) / cut_at) * cut_at
+            if end - cut > piece_bytes / 4:
+                self._left.appendleft(Extent(name, cut, end))
+                end = cut
             taken.append(Extent(name, start, end))
             size_bytes -= end - start
         self._left_bytes -= size_of(taken)
