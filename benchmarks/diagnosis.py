@@ -25,7 +25,7 @@ def score(world, record):
 
 
 def main(first_seed=1000, worlds=60):
-    scores, both, repeated = Counter(), [], []
+    scores, both, repeated, unplanted = Counter(), [], [], 0
     print(
         "| Seed | World | Busy | Limits | Score | Best fix, and its rate when run again |\n|---|---|---|---|---|---|"
     )
@@ -42,11 +42,13 @@ def main(first_seed=1000, worlds=60):
             scores[found := score(world, record)] += 1
             limits = [each.limit for each in verdict.limits]
             both += [set(limits) >= set(world.causes)] if world.causes[1:] else []
+            unplanted += bool(set(limits[1:]) - set(world.causes))
             busy = record.measurement.gpu_busy or 0
             print(f"| {seed} | {world} | {busy:.0%} | {', '.join(limits)} | {found} | {again} |", flush=True)
             if found != "right":
                 print(seed, *verdict.evidence, *record.notes, sep="\n  ", file=sys.stderr)
     print(f"\nOf {worlds} worlds: {', '.join(f'{count} {name}' for name, count in scores.most_common())}.")
+    print(f"A second limit that was not planted was named in {unplanted}.")
     print(f"Both limits were named in {sum(both)} of the {len(both)} that had two.")
     print(
         f"{sum(0.8 <= each <= 1.2 for each in repeated)} of {len(repeated)} best fixes gave their rate within 20%."

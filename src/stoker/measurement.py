@@ -192,6 +192,7 @@ ExperimentName = Literal[
     "cached",
     "reads_only",
     "more_threads",
+    "fewer_threads",
     "large_reads",
     "small_reads",
     "mixed_reads",

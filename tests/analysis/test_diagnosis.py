@@ -145,6 +145,34 @@ def test_large_reads_that_gain_little_show_the_bandwidth_only_if_they_reached_th
     assert [each.limit for each in diagnose(starved.with_changes(experiments=experiments)).limits] == limits
 
 
+def test_small_reads_that_fell_short_of_the_controls_own_files_do_not_hide_the_limit_on_iops(starved):
+    """The shares are those measured on a capped disk, beside a decoder that filled the CPUs."""
+    rate = starved.measurement.steady_samples_per_s
+    usual = {"seconds": 2, "samples_per_s": rate, "bytes_per_s": 110e3 * rate, "reads_per_s": rate}
+    mixed = {"bytes_per_s": 0.24 * 110e3 * rate, "small_reads_per_s": 0.75 * rate}
+    experiments = [
+        Experiment(name="reads_only", opens_per_s=rate, **usual),
+        Experiment(name="more_threads", gains=[1], **usual),
+        Experiment(name="mixed_reads", gains=[0.39, 0.31], **usual | mixed),
+        Experiment(name="small_reads", **usual | {"reads_per_s": 0.91 * rate}),
+    ]
+    assert [each.limit for each in diagnose(starved.with_changes(experiments=experiments)).limits] == ["iops"]
+
+
+@pytest.mark.parametrize(
+    ("gains", "behind"),
+    [([0.6, 0.65], [1.3]), ([0.4, 0.45], [1]), ([1], []), ([0.6], []), ([0.6, 0.95], [])],
+)
+def test_latency_is_a_second_limit_if_half_the_threads_were_too_few_twice(starved, gains, behind):
+    record, rate = with_rates(starved), starved.measurement.steady_samples_per_s
+    fewer = Experiment(name="fewer_threads", seconds=2, gains=gains)
+    first, *others = diagnose(record.with_changes(experiments=[*record.experiments, fewer])).limits
+    assert first.limit == "bandwidth"
+    assert [(each.limit, round(each.samples_per_s / rate, 2)) for each in others] == [
+        ("latency", multiple) for multiple in behind
+    ]
+
+
 @pytest.mark.parametrize(
     ("kind", "text"), [("lustre", "OSTs"), ("hdfs", "DataNodes"), ("s3", "cache in front")]
 )

@@ -38,6 +38,15 @@ def test_two_limits_that_lie_close_are_both_given(large_disk):
     assert verdict.limits[0].limit == verdict.limit
 
 
+def test_latency_that_lies_close_behind_the_bandwidth_is_given_too(large_disk):
+    world = World(
+        ("latency", "bandwidth"), layout="JPEGs", server=True, ranks=1, threads=2, bytes_per_s=8e6, second=0.8
+    )
+    with built(world, large_disk) as here:
+        verdict = diagnose(record := here.run())
+    assert {each.limit for each in verdict.limits} == {"bandwidth", "latency"}, record.experiments
+
+
 def test_the_best_fix_gives_its_rate_when_it_is_run_again(disk, tmp_path):
     stoker("data", "make", data := disk.path / tmp_path.name, "--files=4", "--samples-per-file=200")
     disk.limit(read_iops=200)

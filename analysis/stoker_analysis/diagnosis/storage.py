@@ -66,12 +66,22 @@ def storage_limits(case: Case) -> list[Finding]:
     alone = f"reading alone gives {format_rate(base.bytes_per_s)} in {per_s(base.reads_per_s, 'reads')}"
     found = f"{alone}, and four times the threads give {gain:.2f} times that"
     if gain < (LIFTED if threads.gains[1:] else CLEARLY):
-        return _ceilings(case, base, found)
+        ceilings = _ceilings(case, base, found)
+        return ceilings if ceilings[0].limit == "unknown" else [*ceilings, *_latency_behind(case, base)]
     behind = _ceilings(case, threads, found) if "mixed_reads" in tried else []
     # A thread's first read of a piece is one request, where later ones may be cut in two.
     if gain < 1.35 and behind and behind[0].limit == "iops":
         return _ceilings(case, base, found)
     return [Finding("latency", found, rate), *(each for each in behind if each.limit != "unknown")]
+
+
+def _latency_behind(case: Case, base: Experiment) -> list[Finding]:
+    """Finds what the latency would allow. If half the threads fall well short of the rate, it is twice theirs."""
+    fewer = case.tried.get("fewer_threads")
+    if not fewer or not fewer.gains[1:] or (kept := case.gain(fewer)) > DISPLACED:
+        return []
+    threads = case.settings.read_threads
+    return [Finding("latency", "", base.samples_per_s * max(1, kept * threads / (threads // 2)))]
 
 
 _CUT_SHORT = Finding(
@@ -121,7 +131,9 @@ def _ceilings(case: Case, base: Experiment, found: str) -> list[Finding]:
         return [Finding(by_bytes, f"{found}: they pay for seeks, which the run's reads do not", rate)]
     if mixed.small_reads_per_s < (1 - DISPLACED) * small.reads_per_s:
         return [Finding(by_bytes, f"{found}: operations were to spare", rate)]
-    if (headroom := _operations_headroom(kept, mixed, small)) < SAME:
+    # Each file that the control opened took an operation, so the small reads may only have been short of CPU.
+    operations_per_s = max(small.reads_per_s, base.opens_per_s)
+    if (headroom := _operations_headroom(kept, mixed, operations_per_s)) < SAME:
         return [Finding("iops", found, rate), *_bandwidth_behind(case, base, by_bytes, found)]
     return [Finding(by_bytes, found, rate), Finding("iops", found, rate * headroom)]
 
@@ -137,13 +149,13 @@ def _bandwidth_behind(case: Case, base: Experiment, by_bytes: Limit, found: str)
     return [Finding(by_bytes, found, max(base.samples_per_s, case.gain(large) * case.rate))]
 
 
-def _operations_headroom(kept: float, mixed: Experiment, small: Experiment) -> float:
+def _operations_headroom(kept: float, mixed: Experiment, operations_per_s: float) -> float:
     """Returns the least rate that the IOPS allow, over the control's.
 
     The small reads took their share of all the operations, and the usual ones had the rest. That rest is a
     difference of two noisy rates, so it is taken at its largest.
     """
-    share_left = max(0.2, 1 - mixed.small_reads_per_s / (1.1 * small.reads_per_s))
+    share_left = max(0.2, 1 - mixed.small_reads_per_s / (1.1 * operations_per_s))
     usual_share = mixed.bytes_per_s / (mixed.bytes_per_s + mixed.small_reads_per_s * SMALL_READ_BYTES)
     return kept * usual_share / share_left
 

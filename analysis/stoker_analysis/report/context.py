@@ -17,6 +17,7 @@ _CHANGES: dict[ExperimentName, str] = {
     "cached": "reads from memory",
     "reads_only": "control: reads with no steps",
     "more_threads": "more threads",
+    "fewer_threads": "half the threads",
     "large_reads": "larger reads",
     "small_reads": "reads of 4 KiB",
     "mixed_reads": "reads of 4 KiB beside the usual ones",

@@ -50,6 +50,8 @@ def _run_all(context: Context) -> None:
         reading.mixed_reads(saturating)
         reading.small_reads(saturating)
     size_gain = reading.large_reads()
+    if threads_gain < FAR_FASTER:
+        reading.fewer_threads()
 
     remedies.by_file()
     if threads_gain > PROMISING or context.settings.decode:

@@ -74,6 +74,12 @@ class Reading:
         changed = partial(self._read, "more_threads", self._context.with_more_threads())
         return self._compare(changed, self.control, "reads_only")
 
+    def fewer_threads(self) -> None:
+        """Halves the threads. Behind another limit, only that shows how much more the latency would allow."""
+        if threads := self._settings.read_threads // 2:
+            settings = self._settings.with_changes(read_threads=threads)
+            self._compare(partial(self._read, "fewer_threads", settings), self.control, "reads_only")
+
     def large_reads(self) -> float:
         settings = self._context.with_larger_reads()
         return (
