@@ -45,6 +45,6 @@ def test_a_page_works_offline_and_shows_users_text_as_text(browser, tmp_path, ma
         tab.emulate_media(media=media)
         tab.set_viewport_size({"width": width, "height": 800})
         assert tab.evaluate("document.documentElement.scrollWidth") <= width
-        cut_off = "[...document.querySelectorAll('.table')].filter(t => t.scrollWidth > t.clientWidth).length"
-        assert tab.evaluate(cut_off) == 0, media
+        cut_off = "parts => parts.filter(part => part.scrollWidth > part.clientWidth).length"
+        assert tab.eval_on_selector_all(".table, figure", cut_off) == 0, media
     tab.context.close()

@@ -195,4 +195,4 @@ def test_every_probe_gets_its_plots_in_the_ordinary_report(tmp_path):
         probe("gds", gds=transfers({4 * KIB: 4.1, MIB: 1})),
         probe("files").with_changes(status="failed"),
     )
-    assert render_html(gather([tmp_path]).page()).count("data:image/svg+xml") == 2 + 1 + 1 + 4
+    assert render_html(gather([tmp_path]).page()).count("<img ") == 2 + 1 + 1 + 4

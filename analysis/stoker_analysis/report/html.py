@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,10 @@ def _picture(plot: Plot) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
+def _narrow_picture(plot: Plot) -> str:
+    return _picture(replace(plot, wide=False))
+
+
 def _sparkline(values: Sequence[float]) -> str:
     """Returns the points of an SVG line. Its axis starts at zero, so that noise looks small beside a real drop."""
     step, top = 120 / max(len(values) - 1, 1), max(values, default=0) or 1
@@ -74,6 +79,7 @@ def render_html(page: Page) -> str:
     )
     environment.filters.update(
         picture=_picture,
+        narrow_picture=_narrow_picture,
         sparkline=_sparkline,
         percent=percent,
         seconds=format_seconds,

@@ -111,7 +111,6 @@ def bars(
     series: Mapping[str, Sequence[float]],
     *,
     caption: str = "",
-    wide: bool = False,
 ) -> Plot:
     """Makes a plot of vertical bars over short names, with the series stacked."""
 
@@ -133,13 +132,13 @@ def bars(
                 axes.bar(range(len(names)), values, bottom=floor, label=_name(name), **style)
             floor = top
         longest = max(len(line) for name in names for line in name.split("\n"))
-        stride = math.ceil(len(names) * (longest + 2) / (130 if wide else 62))
+        stride = math.ceil(len(names) * (longest + 2) / 62)
         axes.set_xticks(range(0, len(names), stride), [printable(name) for name in names[::stride]])
         margin = max(0, 4 - len(names)) / 2 + 0.6
         axes.set_xlim(-margin, len(names) - 1 + margin)
         _finish(axes, x_label, y_label)
 
-    return Plot(title, draw, caption, wide)
+    return Plot(title, draw, caption)
 
 
 def ranking(
@@ -156,14 +155,20 @@ def ranking(
     def draw(axes: "Axes") -> None:
         axes.figure.set_layout_engine("constrained")  # type: ignore[union-attr]
         errors = _errors(values, spread) if spread else None
-        axes.barh(range(len(names)), values, 0.6, xerr=errors, color="#6ea3cc", capsize=3)
-        axes.set_yticks(range(len(names)), [_name(name) for name in names])
-        axes.set(xlabel=unit, ylim=(len(names) - 0.4, -0.6))
+        narrow = axes.figure.bbox.width / axes.figure.dpi < 6  # there is no room for names beside the bars
+        axes.barh(range(len(names)), values, 0.25 if narrow else 0.6, xerr=errors, color="#6ea3cc", capsize=3)
+        if narrow:
+            axes.set_yticks([])
+            for row, name in enumerate(names):
+                axes.text(0, row - 0.16, _name(name), va="bottom", in_layout=False)
+        else:
+            axes.set_yticks(range(len(names)), [_name(name) for name in names])
+        axes.set(xlabel=unit, ylim=(len(names) - 0.5, -0.7))
         axes.xaxis.set_major_formatter("{x:,.10g}")
         axes.xaxis.grid(True)
         axes.yaxis.grid(False)
 
-    return Plot(title, draw, caption, True, 0.7 + 0.28 * len(names))
+    return Plot(title, draw, caption, True, 0.7 + 0.32 * len(names))
 
 
 def rank_map(
