@@ -84,6 +84,20 @@ def test_decoding_is_a_second_limit_only_if_it_lies_close(starved, cached, limit
     assert [each.limit for each in diagnose(record).limits] == limits
 
 
+@pytest.mark.parametrize(("cached", "limit"), [(1.8, "decode"), (9, "latency")])
+def test_a_gain_from_prefetch_points_to_the_storage_only_if_decoding_is_far_faster(starved, cached, limit):
+    decoding = starved.with_changes(settings=starved.settings.with_changes(decode=True))
+    record, rate = (
+        with_rates(decoding, cached=cached, reads_only=20),
+        starved.measurement.steady_samples_per_s,
+    )
+    remedy = Experiment(
+        name="remedy", flags=["--prefetch", "16"], seconds=2, samples_per_s=1.3 * rate, gains=[1.3]
+    )
+    verdict = diagnose(record.with_changes(experiments=[*record.experiments, remedy]))
+    assert [each.limit for each in verdict.limits] == [limit]
+
+
 @pytest.mark.parametrize(
     ("large_reads", "reread", "is_a_fix"), [(1, False, True), (1, True, False), (3, True, True)]
 )
@@ -171,6 +185,12 @@ def test_latency_is_a_second_limit_if_half_the_threads_were_too_few_twice(starve
     assert [(each.limit, round(each.samples_per_s / rate, 2)) for each in others] == [
         ("latency", multiple) for multiple in behind
     ]
+
+
+@pytest.mark.parametrize(("control", "limits"), [(1, ["latency", "bandwidth"]), (0.55, ["latency"])])
+def test_no_ceiling_is_named_behind_latency_that_the_run_itself_went_past(starved, control, limits):
+    record = with_rates(starved, reads_only=control, more_threads=1.6 * control, mixed_reads=1.6 * control)
+    assert [each.limit for each in diagnose(record).limits] == limits
 
 
 @pytest.mark.parametrize(

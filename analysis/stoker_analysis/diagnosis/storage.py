@@ -39,7 +39,10 @@ def _does_not_explain(case: Case, base: Experiment) -> Finding | None:
             "larger dataset. Or give the storage a drop_server_caches.",
         )
     remedies = [each for each in case.record.experiments if "--prefetch" in each.flags]
-    if lifted := [each for each in remedies if each.gains and min(each.gains) > 1.05]:
+    lifted = [each for each in remedies if each.gains and min(each.gains) > 1.05]
+    # Prefetch also evens out decoding on busy CPUs, so it points to the storage only if those have room to spare.
+    cached = case.tried.get("cached")
+    if lifted and not (cached and cached.samples_per_s < CLEARLY**2 * case.rate):
         found = f"{rates}, but unevenly: with more prefetch the GPUs are {lifted[0].gpu_busy or 0:.0%} busy"
         return Finding("latency", found, cause="the storage's occasional slow reads")
     return Finding("unknown", f"{rates}: it was slower during the run, or stalls now and then")
@@ -72,6 +75,10 @@ def storage_limits(case: Case) -> list[Finding]:
     # A thread's first read of a piece is one request, where later ones may be cut in two.
     if gain < 1.35 and behind and behind[0].limit == "iops":
         return _ceilings(case, base, found)
+    if (
+        threads.samples_per_s < case.rate
+    ):  # the run went faster, so what held these threads back is no ceiling
+        behind = []
     return [Finding("latency", found, rate), *(each for each in behind if each.limit != "unknown")]
 
 
