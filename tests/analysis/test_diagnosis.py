@@ -189,8 +189,18 @@ def test_latency_is_a_second_limit_if_half_the_threads_were_too_few_twice(starve
 
 @pytest.mark.parametrize(("control", "limits"), [(1, ["latency", "bandwidth"]), (0.55, ["latency"])])
 def test_no_ceiling_is_named_behind_latency_that_the_run_itself_went_past(starved, control, limits):
-    record = with_rates(starved, reads_only=control, more_threads=1.6 * control, mixed_reads=1.6 * control)
-    assert [each.limit for each in diagnose(record).limits] == limits
+    rate = control * starved.measurement.steady_samples_per_s
+    experiments = [
+        Experiment(
+            name=name,
+            seconds=2,
+            samples_per_s=gain * rate,
+            bytes_per_s=128e3 * gain * rate,
+            reads_per_s=gain * rate,
+        )
+        for name, gain in {"reads_only": 1, "more_threads": 1.6, "mixed_reads": 1.6}.items()
+    ]
+    assert [each.limit for each in diagnose(starved.with_changes(experiments=experiments)).limits] == limits
 
 
 @pytest.mark.parametrize(

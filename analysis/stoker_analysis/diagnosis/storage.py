@@ -75,9 +75,8 @@ def storage_limits(case: Case) -> list[Finding]:
     # A thread's first read of a piece is one request, where later ones may be cut in two.
     if gain < 1.35 and behind and behind[0].limit == "iops":
         return _ceilings(case, base, found)
-    if (
-        threads.samples_per_s < case.rate
-    ):  # the run went faster, so what held these threads back is no ceiling
+    # If the run went faster than these threads, what held them back is no ceiling.
+    if threads.samples_per_s < case.rate:
         behind = []
     return [Finding("latency", found, rate), *(each for each in behind if each.limit != "unknown")]
 
