@@ -45,6 +45,10 @@ class Case:
         """Tells whether an experiment was so fast that the part it exercised cannot have limited the run."""
         return experiment.samples_per_s > min(CLEARLY * self.rate, max(self.needed, 1.1 * self.rate))
 
+    def has_little_to_spare(self, experiment: Experiment) -> bool:
+        """Tells whether the part that an experiment exercised is slow enough to have had a share in the wait."""
+        return experiment.samples_per_s < CLEARLY**2 * self.rate
+
     def gain(self, experiment: Experiment) -> float:
         """Returns an experiment's rate over its controls'. A gain that did not repeat is none."""
         if not experiment.gains:

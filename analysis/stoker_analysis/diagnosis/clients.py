@@ -84,7 +84,9 @@ def processors(case: Case) -> Finding | None:
         f"the storage gives {per_s(reads.samples_per_s)}"
     )
     # Work and reading can add up in one thread. But reads from a cache would pass for such a case too.
-    adds_up = cached.samples_per_s < min(reads.samples_per_s, CLEARLY**2 * case.rate) and not reads.reread
+    adds_up = (
+        cached.samples_per_s < reads.samples_per_s and case.has_little_to_spare(cached) and not reads.reread
+    )
     if (
         cached.samples_per_s < (SAME if reads.reread and case.is_enough(reads) else 1.6) * case.rate
         or adds_up

@@ -42,7 +42,7 @@ def _does_not_explain(case: Case, base: Experiment) -> Finding | None:
     lifted = [each for each in remedies if each.gains and min(each.gains) > 1.05]
     # Prefetch also evens out decoding on busy CPUs, so it points to the storage only if those have room to spare.
     cached = case.tried.get("cached")
-    if lifted and not (cached and cached.samples_per_s < CLEARLY**2 * case.rate):
+    if lifted and not (cached and case.has_little_to_spare(cached)):
         found = f"{rates}, but unevenly: with more prefetch the GPUs are {lifted[0].gpu_busy or 0:.0%} busy"
         return Finding("latency", found, cause="the storage's occasional slow reads")
     return Finding("unknown", f"{rates}: it was slower during the run, or stalls now and then")

@@ -41,11 +41,15 @@ def _errors(values: Sequence[float], spread: Sequence[tuple[float, float]]) -> l
     return [[abs(value - ends[end]) for value, ends in zip(values, spread, strict=True)] for end in (0, 1)]
 
 
+def _width_in(axes: "Axes") -> float:
+    return axes.figure.bbox.width / axes.figure.dpi
+
+
 def _finish(axes: "Axes", x_label: str, y_label: str) -> None:
     axes.set(xlabel=printable(x_label), ylabel=printable(y_label), ylim=(0, axes.get_ylim()[1] * 1.12))
     axes.yaxis.set_major_formatter("{x:,.10g}")
     widest = max(len(f"{tick:,.10g}") for tick in axes.get_yticks())
-    width_in = axes.figure.bbox.width / axes.figure.dpi
+    width_in = _width_in(axes)
     axes.figure.subplots_adjust(left=min(0.4, (0.42 + 0.075 * widest) / width_in))
     names = axes.get_legend_handles_labels()[1]
     if sum(len(name) + 7 for name in names) > 13 * width_in:
@@ -155,7 +159,7 @@ def ranking(
     def draw(axes: "Axes") -> None:
         axes.figure.set_layout_engine("constrained")  # type: ignore[union-attr]
         errors = _errors(values, spread) if spread else None
-        narrow = axes.figure.bbox.width / axes.figure.dpi < 6  # there is no room for names beside the bars
+        narrow = _width_in(axes) < 6  # there is no room for names beside the bars
         axes.barh(range(len(names)), values, 0.25 if narrow else 0.6, xerr=errors, color="#6ea3cc", capsize=3)
         if narrow:
             axes.set_yticks([])
