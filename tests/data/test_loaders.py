@@ -1,6 +1,7 @@
 """What every loader must do. A new one is tested by being registered."""
 
 import os
+import sys
 import threading
 from typing import get_args
 
@@ -16,7 +17,7 @@ from stoker.errors import SetupError, StokerError
 from stoker.ranks.counters import disk_of, disk_reads
 from stoker.record import Settings
 from stoker.workload import LoaderName
-from tests.support import write_shards
+from tests.support import command, write_shards
 from tests.support.catalogs import catalog_of, files_of
 from tests.support.slowfs import slow_mount
 
@@ -142,3 +143,25 @@ def test_a_read_that_hangs_is_named(loader_of, shards):
         pytest.raises(StokerError, match="reading part-3.tfrecord has hung for 1 s"),
     ):
         epoch(loader_of(mount, read_timeout_s=1))
+
+
+DECODE_AND_COUNT_NEW_PAGES = """
+import resource, threading, numpy
+from stoker.data import images
+from stoker.data.formats import format_named
+from stoker.data.loaders.base import image_decoder
+sample = ("a", images.noise_jpeg(110_000, numpy.random.default_rng(0)))
+decode = image_decoder(format_named("jpeg"), 224)
+def decode_many():
+    decode(sample)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(50):
+        decode(sample)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+threading.Thread(target=decode_many).start()
+"""
+
+
+def test_decoding_uses_the_same_memory_for_each_image_from_the_start():
+    """An image takes about 200 pages."""
+    assert int(command(sys.executable, "-c", DECODE_AND_COUNT_NEW_PAGES).stdout) < 1000

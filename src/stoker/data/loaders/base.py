@@ -29,6 +29,8 @@ Batches = Generator[list[Sample], None, None]
 Decode = Callable[[Sample], Sample]
 Order = Sequence[int]
 
+LARGER_THAN_AN_IMAGE_BYTES = 16 << 20
+
 
 class Loader:
     """Reads through `meters`, one for each thread. A subclass defines `batches`, with `order`, `task` and `read`.
@@ -220,6 +222,10 @@ def decoder_for(file_format: FileFormat, settings: Settings) -> Decode | None:
 
 
 def image_decoder(file_format: FileFormat, image_size: int) -> Decode:
+    # glibc maps each image's memory afresh until it has freed a larger block. That costs a third of the rate, and
+    # would make decoding slower in a run than in the experiments that explain it.
+    bytes(LARGER_THAN_AN_IMAGE_BYTES)
+
     def decode(sample: Sample) -> Sample:
         name, content = sample
         try:
