@@ -1,14 +1,30 @@
 """The blind test: how often the verdict is right in drawn worlds. Needs root. usage: [FIRST_SEED [WORLDS]]
 
 Seeds below 1000 are for tuning, and those from 1000 up for reporting. The best fix of each run is run again.
+Several copies may run at once, on different seeds.
 """
 
+import fcntl
 import sys
+import tempfile
 from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
 
 from benchmarks.worlds import DISK_BYTES, built, draw
 from stoker_analysis.report.single import verdict_of
 from tests.support.disk import loop_disk
+
+
+@contextmanager
+def turn_of(world):
+    """Lets a world that plants a limit in the CPUs run alone. Another world's load would move that limit."""
+    locks = Path(tempfile.gettempdir())
+    with open(locks / "stoker-worlds-cpus.lock", "a") as cpus:
+        with open(locks / "stoker-worlds-queue.lock", "a") as queue:
+            fcntl.flock(queue, fcntl.LOCK_EX)
+            fcntl.flock(cpus, fcntl.LOCK_EX if "decode" in world.causes else fcntl.LOCK_SH)
+        yield
 
 
 def score(world, record):
@@ -31,7 +47,7 @@ def main(first_seed=1000, worlds=60):
     )
     with loop_disk(DISK_BYTES) as disk:
         for seed in range(first_seed, first_seed + worlds):
-            with built(world := draw(seed), disk) as here:
+            with turn_of(world := draw(seed)), built(world, disk) as here:
                 record = here.validate() if world.validate else here.run()
                 verdict, again = verdict_of(record), ""
                 if verdict.fixes and not world.validate:

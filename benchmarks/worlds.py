@@ -170,6 +170,11 @@ class Built:
         if faults or "decode" in world.causes:
             rate = self._flat_out() * self._sample_bytes * world.second
         limits = {"read_iops": rate / request_bytes} if "iops" in world.causes else {}
+        if world.causes == ("iops", "decode"):  # the size of the disk's requests was only a guess
+            disk.limit(**limits)
+            self._flags.remove("--decode")
+            limits["read_iops"] *= rate / (self._flat_out() * self._sample_bytes)
+            self._flags.append("--decode")
         if world.causes == ("bandwidth", "iops"):
             disk.limit(**limits)
             rate = self._flat_out() * self._sample_bytes * world.second
