@@ -84,6 +84,19 @@ def test_decoding_is_a_second_limit_only_if_it_lies_close(starved, cached, limit
     assert [each.limit for each in diagnose(record).limits] == limits
 
 
+@pytest.mark.parametrize(
+    ("reads", "reread", "limits"),
+    [(1.6, False, ["decode", "bandwidth"]), (2.1, False, ["decode"]), (1.6, True, ["decode"])],
+)
+def test_the_storage_is_a_second_limit_behind_decoding_if_cold_reads_lie_close(
+    starved, reads, reread, limits
+):
+    decoding = starved.with_changes(settings=starved.settings.with_changes(decode=True))
+    record = with_rates(decoding, cached=1.1, reads_only=reads, more_threads=reads, large_reads=reads)
+    experiments = [each.with_changes(reread=reread) for each in record.experiments]
+    assert [each.limit for each in diagnose(record.with_changes(experiments=experiments)).limits] == limits
+
+
 @pytest.mark.parametrize(("cached", "limit"), [(1.8, "decode"), (9, "latency")])
 def test_a_gain_from_prefetch_points_to_the_storage_only_if_decoding_is_far_faster(starved, cached, limit):
     decoding = starved.with_changes(settings=starved.settings.with_changes(decode=True))
@@ -122,6 +135,7 @@ def test_a_remedy_that_outran_the_bandwidth_on_data_read_before_is_no_fix(
         (0.53, 0.69, 0.95, ["iops"]),  # as measured on a capped disk, with the small reads alone 5% low
         (0.77, 1.05, 1.55, ["bandwidth", "iops"]),
         (0.75, 1, 40, ["bandwidth"]),
+        (0.6, 1.2, 2.9, ["bandwidth"]),  # the small reads alone filled the bandwidth
     ],
 )
 def test_small_reads_point_to_iops_only_if_they_took_the_operations(
@@ -138,6 +152,15 @@ def test_small_reads_point_to_iops_only_if_they_took_the_operations(
         Experiment(name="small_reads", **usual | {"reads_per_s": small_alone * rate}),
     ]
     assert [each.limit for each in diagnose(starved.with_changes(experiments=experiments)).limits] == limits
+
+
+@pytest.mark.parametrize(("kept", "limit"), [(0.4, "iops"), (0.7, "unknown"), (0.9, "bandwidth")])
+def test_with_no_time_for_small_reads_alone_only_a_great_loss_to_them_points_to_iops(starved, kept, limit):
+    rate = starved.measurement.steady_samples_per_s
+    usual = {"seconds": 2, "samples_per_s": rate, "bytes_per_s": 128e3 * rate, "reads_per_s": rate}
+    gains = {"reads_only": [], "more_threads": [1], "mixed_reads": [kept]}
+    experiments = [Experiment(name=name, gains=gains[name], **usual) for name in gains]
+    assert diagnose(starved.with_changes(experiments=experiments)).limit == limit
 
 
 @pytest.mark.parametrize(
@@ -185,6 +208,25 @@ def test_latency_is_a_second_limit_if_half_the_threads_were_too_few_twice(starve
     assert [(each.limit, round(each.samples_per_s / rate, 2)) for each in others] == [
         ("latency", multiple) for multiple in behind
     ]
+
+
+def test_where_each_rank_has_one_thread_latency_is_found_by_resting_some_ranks(starved):
+    one_thread = starved.with_changes(settings=starved.settings.with_changes(read_threads=1))
+    record, rate = with_rates(one_thread), starved.measurement.steady_samples_per_s
+    fewer = Experiment(name="fewer_threads", seconds=2, gains=[0.6, 0.65], rank_rates=[9, 0, 9, 0])
+    _, second = diagnose(record.with_changes(experiments=[*record.experiments, fewer])).limits
+    assert (second.limit, second.samples_per_s) == ("latency", pytest.approx(1.3 * rate))
+
+
+@pytest.mark.parametrize(
+    ("gains", "limits"), [([1.22, 1.14, 1.18], ["bandwidth", "latency"]), ([1.23, 1.05, 1.1], ["bandwidth"])]
+)
+def test_latency_is_a_second_limit_if_more_threads_gain_a_little_every_time(starved, gains, limits):
+    record = with_rates(starved)
+    experiments = [
+        each.with_changes(gains=gains) if each.name == "more_threads" else each for each in record.experiments
+    ]
+    assert [each.limit for each in diagnose(record.with_changes(experiments=experiments)).limits] == limits
 
 
 @pytest.mark.parametrize(("control", "limits"), [(1, ["latency", "bandwidth"]), (0.55, ["latency"])])

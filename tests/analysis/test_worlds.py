@@ -59,6 +59,20 @@ def test_the_best_fix_gives_its_rate_when_it_is_run_again(disk, tmp_path):
     assert best.gain > 1.15
 
 
+def test_reading_in_order_is_tried_on_unread_data_behind_a_cache(disk, tmp_path):
+    """The cap is on bandwidth, so only the server's cache could make that faster."""
+    stoker("data", "make", data := disk.path / tmp_path.name, "--files=4", "--samples-per-file=500")
+    evict(map(str, data.iterdir()))
+    disk.limit(read_bps=8e6)
+    flags = ["--shuffle=records", "--batch-size=2", "--step-time=0.01", "--read-threads=1", "--ranks=2"]
+    with cached_server(data, preexec_fn=disk.inside) as mount:
+        record = run(tmp_path / "out", f"--data={mount}", *flags, "--duration=2", "--experiment-time=30")
+    [in_order] = [each for each in record.experiments if each.flags == ["--shuffle", "files"]]
+    assert not in_order.reread and 0 < in_order.bytes_per_s < 1.2 * 8e6
+    [fewer] = [each for each in record.experiments if each.name == "fewer_threads"]
+    assert [bool(rate) for rate in fewer.rank_rates] == [True, False]
+
+
 @pytest.fixture
 def capped(disk, tmp_path):
     """A dataset of 80 MB, on a disk that gives a third of what these flags ask for."""

@@ -65,14 +65,17 @@ def _findings(case: Case) -> list[Finding]:
             return [found]
     if "reads_only" not in case.tried:
         return [Finding("unknown", "no follow-up experiments were run, so nothing points to a cause")]
+    shows_storage = not clients.reading_fills_a_core(case)
     findings = [
         *filter(None, [clients.between_ranks(case), clients.processors(case)]),
-        *([] if clients.reading_fills_a_core(case) else storage.storage_limits(case)),
+        *(storage.storage_limits(case) if shows_storage else []),
     ]
     known = sorted(
         (each for each in findings if each.limit != "unknown"), key=lambda each: each.samples_per_s or 0
     )
-    return [*known, *clients.decoding_behind(case)] if known else findings
+    if not known:
+        return findings
+    return [*known, *(storage.storage_behind(case) if shows_storage else []), *clients.decoding_behind(case)]
 
 
 def _writes(case: Case) -> Finding | None:

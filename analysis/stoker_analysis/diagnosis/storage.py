@@ -7,6 +7,7 @@ from stoker_analysis.diagnosis.case import CLEARLY, SAME, SATURATED, Case, Findi
 
 RETRIED_SHARE = 0.01
 LIFTED = 1.2  # a gain that repeats, and is this large, is real
+NUDGED = 1.1  # and so is this one, if it comes three times in three
 DISPLACED = 0.8  # of the rate, once small reads are added
 SMALL_READ_BYTES = 4096
 LARGEST_REQUEST_BYTES = 1 << 20  # that sequential reads are usually cut into
@@ -50,10 +51,19 @@ def _does_not_explain(case: Case, base: Experiment) -> Finding | None:
 
 def storage_limits(case: Case) -> list[Finding]:
     """Returns the limits with the rate that each allows, or one `unknown` that says why there are none."""
+    finding = _does_not_explain(case, case.tried["reads_only"])
+    return [finding] if finding else _limits_of_reading(case)
+
+
+def storage_behind(case: Case) -> list[Finding]:
+    """Returns the limit that reading alone met, where the run itself was held back by something else."""
+    base = case.tried["reads_only"]
+    return [] if base.reread or base.samples_per_s < case.rate else _limits_of_reading(case)[:1]
+
+
+def _limits_of_reading(case: Case) -> list[Finding]:
     tried = case.tried
     base, threads, opens = tried["reads_only"], tried.get("more_threads"), tried.get("opens_only")
-    if finding := _does_not_explain(case, base):
-        return [finding]
     dataset, rate = case.record.dataset, base.samples_per_s
     # The experiments read pieces, so they may open files more often than the run did.
     opens_per_s = min(base.opens_per_s, 1.2 * case.run.reads.opens / case.run.seconds)
@@ -83,11 +93,14 @@ def storage_limits(case: Case) -> list[Finding]:
 
 def _latency_behind(case: Case, base: Experiment) -> list[Finding]:
     """Finds what the latency would allow. If half the threads fall well short of the rate, it is twice theirs."""
-    fewer = case.tried.get("fewer_threads")
+    more, fewer = case.tried["more_threads"], case.tried.get("fewer_threads")
+    if more.gains[2:] and min(more.gains) > NUDGED:
+        return [Finding("latency", "", base.samples_per_s)]
     if not fewer or not fewer.gains[1:] or (kept := case.gain(fewer)) > DISPLACED:
         return []
-    threads = case.settings.read_threads
-    return [Finding("latency", "", base.samples_per_s * max(1, kept * threads / (threads // 2)))]
+    threads, resting = case.settings.read_threads, fewer.rank_rates.count(0)
+    share = 1 - resting / len(fewer.rank_rates) if resting else max(1, threads // 2) / threads
+    return [Finding("latency", "", base.samples_per_s * max(1, kept / share))]
 
 
 _CUT_SHORT = Finding(
@@ -127,10 +140,12 @@ def _ceilings(case: Case, base: Experiment, found: str) -> list[Finding]:
         ]
     if kept > DISPLACED:
         return [Finding(by_bytes, found, rate)]
-    if not small:
-        return [Finding("iops", found, rate)]
+    if not small:  # a milder loss can be another reader's doing
+        return [Finding("iops", found, rate) if kept < DISPLACED**2 else _CUT_SHORT]
     found += f", and by themselves those reach {per_s(small.reads_per_s, 'reads')}"
     request_bytes = base.bytes_per_s / small.reads_per_s
+    if request_bytes < 2 * SMALL_READ_BYTES < base.bytes_per_s / base.reads_per_s:
+        return [Finding(by_bytes, f"{found}, which is nearly as many bytes", rate)]
     on_disks = sum(load.disk_reads_per_s for load in case.run.loads)
     at_the_disks_limit = small.reads_per_s / SAME < on_disks < small.reads_per_s * SAME
     if request_bytes > max(LARGEST_REQUEST_BYTES, 2 * case.settings.read_bytes) and not at_the_disks_limit:

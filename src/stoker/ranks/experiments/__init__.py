@@ -10,6 +10,7 @@ from stoker.ranks.history import deliver_reads
 from stoker.ranks.world import World
 
 FAR_FASTER = 1.6  # than the run, for a part that is no limit, nor close to being one
+CLOSE_BEHIND = 2  # times the run's rate, for storage that would be the next limit after the CPUs
 PROMISING = 1.1  # a gain in reading alone, for which a remedy is tried with steps
 
 
@@ -34,7 +35,8 @@ def _run_all(context: Context) -> None:
         if (cached := context.add(memory.cached())).samples_per_s > 2 * FAR_FASTER * run_rate:
             break
     reading.control()
-    if context.result("reads_only").samples_per_s > FAR_FASTER * _rate_of_the_reading(context.plan):
+    far_faster = CLOSE_BEHIND if context.settings.decode else FAR_FASTER
+    if context.result("reads_only").samples_per_s > far_faster * _rate_of_the_reading(context.plan):
         if cached.samples_per_s > FAR_FASTER * run_rate:
             remedies.more_prefetch()
         remedies.more_threads()
@@ -50,7 +52,7 @@ def _run_all(context: Context) -> None:
         reading.mixed_reads(saturating)
         reading.small_reads(saturating)
     size_gain = reading.large_reads()
-    if threads_gain < FAR_FASTER:
+    if threads_gain < FAR_FASTER and not context.plan.of_users_job:
         reading.fewer_threads()
 
     remedies.by_file()

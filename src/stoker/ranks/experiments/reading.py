@@ -75,10 +75,16 @@ class Reading:
         return self._compare(changed, self.control, "reads_only")
 
     def fewer_threads(self) -> None:
-        """Halves the threads. Behind another limit, only that shows how much more the latency would allow."""
-        if threads := self._settings.read_threads // 2:
-            settings = self._settings.with_changes(read_threads=threads)
-            self._compare(partial(self._read, "fewer_threads", settings), self.control, "reads_only")
+        """Halves a node's threads. Behind another limit, only that shows how much more the latency would allow."""
+        threads, world = self._settings.read_threads, self._world
+        if threads > 1:
+            fewer = partial(
+                self._read, "fewer_threads", self._settings.with_changes(read_threads=threads // 2)
+            )
+        else:
+            fewer = partial(self._read, "fewer_threads", self._settings, idle=world.local_rank % 2 == 1)
+        if world.all(threads > 1 or world.local_size > 1):
+            self._compare(fewer, self.control, "reads_only")
 
     def large_reads(self) -> float:
         settings = self._context.with_larger_reads()

@@ -5,7 +5,7 @@ import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import compress, islice
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,7 @@ from stoker.ranks.world import World
 
 MAX_EXTENTS = 100_000  # on each rank
 LEAST_S = 3  # of reading at the run's rate, for the fewest experiments that can name a cause
-MOSTLY = 0.85
+SPARED_SHARE = 0.25  # of the unread bytes, for reading in order after a run that read at random
 READ_AHEAD_BYTES = 512 << 10  # that a server may have cached past the end of a read
 
 
@@ -39,6 +39,21 @@ def in_pieces(extents: Iterable[Extent], piece_bytes: int) -> Iterator[Extent]:
     for name, start, end in extents:
         for at in range(start, end, piece_bytes):
             yield Extent(name, at, min(at + piece_bytes, end))
+
+
+def _longest_and_others(extents: Sequence[Extent]) -> tuple[list[Extent], list[Extent]]:
+    """Sets the longest stretches apart, longest first. Of one that is too long for that, only the start is."""
+    longest, others = list[Extent](), list(extents)
+    wanted_bytes = int(SPARED_SHARE * size_of(extents))
+    for number in sorted(range(len(extents)), key=lambda number: -size_of([extents[number]])):
+        if wanted_bytes <= 0:
+            break
+        name, start, end = extents[number]
+        cut = min(end, start + wanted_bytes)
+        longest.append(Extent(name, start, cut))
+        others[number] = Extent(name, cut, end)
+        wanted_bytes -= cut - start
+    return longest, [each for each in others if each.end > each.start]
 
 
 class Supply:
@@ -60,6 +75,9 @@ class Supply:
         self._empties = plan.settings.cache == "cold" and not plan.run_was_warm
         self._renewable = plan.run_was_warm or (self._empties and self.coldness.can_empty_all)
         self._in_a_lap, self.reread = self._choose(history)
+        self._spared: list[Extent] = []
+        if self.at_random and not self._renewable:
+            self._spared, self._in_a_lap = _longest_and_others(self._in_a_lap)
         self._left: deque[Extent] = deque()
         self._fill(self._in_a_lap)
         if self.reread:
@@ -111,6 +129,11 @@ class Supply:
         The reading ahead at the end of one piece then serves the next, and is not wasted. Files are cut at
         multiples of `cut_at`.
         """
+        if (
+            self.at_random and self._left_bytes < size_bytes and self._spared
+        ):  # the cause matters more than a fix
+            self._fill([*self._left, *self._spared])
+            self._spared = []
         if not self._world.all(self._left_bytes >= size_bytes):
             if self._renewable:
                 self._renew()
@@ -144,22 +167,18 @@ class Supply:
 
     @contextmanager
     def in_order(self) -> Iterator[None]:
-        """Hands out whole stretches of files meanwhile, though the run read samples at random."""
-        reread, [cold_bytes, all_bytes] = (
-            self.reread,
-            self._world.total([self._left_bytes, size_of(self.extents)]),
-        )
-        at_random = list(self._left)
+        """Hands out stretches of files meanwhile, though the run read samples at random.
+
+        Behind a cache that cannot be emptied they are the longest that are unread, which were spared for this.
+        """
+        at_random = self._left, self._left_bytes
         self.at_random = False
         if self._renewable:
             self._renew()
         else:
-            self.reread = reread or cold_bytes < MOSTLY * all_bytes
-            self._fill(self.extents)
+            self._fill(self._spared)
         yield
-        self.at_random, self.reread = True, reread
+        self.at_random = True
+        self._left, self._left_bytes = at_random
         if self._renewable:
             self._renew()
-        else:
-            still_cold = self.reads.last_read(at_random) == 0
-            self._fill(list(compress(at_random, still_cold)))
