@@ -6,10 +6,12 @@ import threading
 from typing import get_args
 
 import pytest
+from numpy.random import default_rng
 
 from stoker.data.cache import evict
 from stoker.data.formats import format_named
 from stoker.data.formats.tfrecord import frame
+from stoker.data.images import noise_jpeg
 from stoker.data.loaders import loader_named
 from stoker.data.source import Extent, Place, connect
 from stoker.data.sources.posix import flush
@@ -146,22 +148,19 @@ def test_a_read_that_hangs_is_named(loader_of, shards):
 
 
 DECODE_AND_COUNT_NEW_PAGES = """
-import resource, threading, numpy
-from stoker.data import images
+import pathlib, resource, sys
 from stoker.data.formats import format_named
 from stoker.data.loaders.base import image_decoder
-sample = ("a", images.noise_jpeg(110_000, numpy.random.default_rng(0)))
-decode = image_decoder(format_named("jpeg"), 224)
-def decode_many():
+sample, decode = ("a", pathlib.Path(sys.argv[1]).read_bytes()), image_decoder(format_named("jpeg"), 224)
+decode(sample)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+for _ in range(50):
     decode(sample)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    for _ in range(50):
-        decode(sample)
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
-threading.Thread(target=decode_many).start()
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 """
 
 
-def test_decoding_uses_the_same_memory_for_each_image_from_the_start():
-    """An image takes about 200 pages."""
-    assert int(command(sys.executable, "-c", DECODE_AND_COUNT_NEW_PAGES).stdout) < 1000
+def test_decoding_uses_the_same_memory_for_each_image_from_the_start(tmp_path):
+    """An image takes about 200 pages. It is decoded in a new process, which has freed no large block yet."""
+    (image := tmp_path / "a.jpg").write_bytes(noise_jpeg(110_000, default_rng(0)))
+    assert int(command(sys.executable, "-c", DECODE_AND_COUNT_NEW_PAGES, image).stdout) < 1000
