@@ -229,8 +229,13 @@ def test_latency_is_a_second_limit_if_more_threads_gain_a_little_every_time(star
     assert [each.limit for each in diagnose(record.with_changes(experiments=experiments)).limits] == limits
 
 
-@pytest.mark.parametrize(("control", "limits"), [(1, ["latency", "bandwidth"]), (0.55, ["latency"])])
-def test_no_ceiling_is_named_behind_latency_that_the_run_itself_went_past(starved, control, limits):
+@pytest.mark.parametrize(
+    ("control", "large", "limits"),
+    [(1, 1.6, ["latency", "bandwidth"]), (0.55, 1.6, ["latency"]), (1, 2.2, ["latency"])],
+)
+def test_no_ceiling_is_named_behind_latency_that_the_run_or_large_reads_went_past(
+    starved, control, large, limits
+):
     rate = control * starved.measurement.steady_samples_per_s
     experiments = [
         Experiment(
@@ -240,7 +245,12 @@ def test_no_ceiling_is_named_behind_latency_that_the_run_itself_went_past(starve
             bytes_per_s=128e3 * gain * rate,
             reads_per_s=gain * rate,
         )
-        for name, gain in {"reads_only": 1, "more_threads": 1.6, "mixed_reads": 1.6}.items()
+        for name, gain in {
+            "reads_only": 1,
+            "more_threads": 1.6,
+            "mixed_reads": 1.6,
+            "large_reads": large,
+        }.items()
     ]
     assert [each.limit for each in diagnose(starved.with_changes(experiments=experiments)).limits] == limits
 
