@@ -63,7 +63,7 @@ class Trials:
             self.sample_bytes = trial.dataset.bytes / trial.deal.samples
         elif blur > 0.1:
             self.sample_bytes = min(self.sample_bytes, 1.1 * found)
-        elif abs(found / self.sample_bytes - 1) > blur:
+        elif abs(found / self.sample_bytes - 1) > 2 * blur:  # a reader may get one more read as it stops
             self.sample_bytes = found
         certain = trial.deal.samples or measured.reads.samples >= ENOUGH_SAMPLES
         ratio = MEASURED_RATIO if certain else GLIMPSED_RATIO
