@@ -211,7 +211,7 @@ class Built:
         if world.nodes == 1:
             done = stoker(*words, **options)
         else:
-            submit = f"sbatch --wait --nodes=2 --ntasks={world.ranks} --ntasks-per-node={world.ranks // 2}"
+            submit = f"run_job --nodes=2 --ntasks={world.ranks} --ntasks-per-node={world.ranks // 2}"
             script = f"{self._on_n2}\n{submit} --output={out}.log --wrap={shlex.quote(shlex.join(['stoker', *words]))}"
             done = sandbox(script, self._folder, site=None, **options)
         record = load_record(out)
