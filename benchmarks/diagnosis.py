@@ -21,6 +21,7 @@ def turn_of(world):
     """Lets a world that plants a limit in the CPUs run alone. Another world's load would move that limit."""
     locks = Path(tempfile.gettempdir())
     with open(locks / "stoker-worlds-cpus.lock", "a") as cpus:
+        # The queue keeps other worlds from passing one that waits to be alone.
         with open(locks / "stoker-worlds-queue.lock", "a") as queue:
             fcntl.flock(queue, fcntl.LOCK_EX)
             fcntl.flock(cpus, fcntl.LOCK_EX if "decode" in world.causes else fcntl.LOCK_SH)

@@ -6,6 +6,7 @@ from typing import Literal
 from stoker.schema import Frozen
 
 MIN_STEPS = 20  # a run with fewer steps is too short to judge
+CLOSE = 2  # times the run's rate, for a second limit. A run that meets two limits falls short of either
 SMALL_FILE_BYTES = 1_000_000
 
 CacheState = Literal["cold", "warm", "unknown"]

@@ -1,6 +1,6 @@
 """Finds why the GPUs starved. A cause is named only where an experiment points to it."""
 
-from stoker.measurement import MIN_STEPS
+from stoker.measurement import CLOSE, MIN_STEPS
 from stoker.record import LimitRate, Record, Verdict
 from stoker.units import format_rate, format_seconds, format_size
 from stoker_analysis.advice import advice_for
@@ -10,8 +10,6 @@ from stoker_analysis.diagnosis.fixes import fixes_of
 from stoker_analysis.diagnosis.stragglers import straggler
 from stoker_analysis.diagnosis.watched import diagnose_watched
 from stoker_analysis.words import CAUSES, count, percent, percent_against
-
-CLOSE = 2  # times the run's rate, for a second limit. A run that meets two limits falls short of either
 
 
 def diagnose(record: Record) -> Verdict:

@@ -88,10 +88,9 @@ def _limits_of_reading(case: Case) -> list[Finding]:
     # If the run went faster than these threads, what held them back is no ceiling.
     if threads.samples_per_s < case.rate:
         behind = []
+    # If large reads went faster, it is not the bandwidth.
     if (large := tried.get("large_reads")) and large.bytes_per_s > LIFTED * threads.bytes_per_s:
-        behind = [
-            each for each in behind if each.limit == "iops"
-        ]  # nor is it the bandwidth, if large reads did
+        behind = [each for each in behind if each.limit == "iops"]
     return [Finding("latency", found, rate), *(each for each in behind if each.limit != "unknown")]
 
 

@@ -1,5 +1,6 @@
 """Follow-up experiments: the run's own loader for a moment, with one thing changed from the run that starved."""
 
+from stoker.measurement import CLOSE
 from stoker.ranks.experiments.context import Context
 from stoker.ranks.experiments.no_storage import FromMemory, no_reads
 from stoker.ranks.experiments.reading import Reading
@@ -10,7 +11,6 @@ from stoker.ranks.history import deliver_reads
 from stoker.ranks.world import World
 
 FAR_FASTER = 1.6  # than the run, for a part that is no limit, nor close to being one
-CLOSE_BEHIND = 2  # times the run's rate, for storage that would be the next limit after the CPUs
 PROMISING = 1.1  # a gain in reading alone, for which a remedy is tried with steps
 
 
@@ -35,7 +35,7 @@ def _run_all(context: Context) -> None:
         if (cached := context.add(memory.cached())).samples_per_s > 2 * FAR_FASTER * run_rate:
             break
     reading.control()
-    far_faster = CLOSE_BEHIND if context.settings.decode else FAR_FASTER
+    far_faster = CLOSE if context.settings.decode else FAR_FASTER
     if context.result("reads_only").samples_per_s > far_faster * _rate_of_the_reading(context.plan):
         if cached.samples_per_s > FAR_FASTER * run_rate:
             remedies.more_prefetch()

@@ -77,13 +77,10 @@ class Reading:
     def fewer_threads(self) -> None:
         """Halves a node's threads. Behind another limit, only that shows how much more the latency would allow."""
         threads, world = self._settings.read_threads, self._world
-        if threads > 1:
-            fewer = partial(
-                self._read, "fewer_threads", self._settings.with_changes(read_threads=threads // 2)
-            )
-        else:
-            fewer = partial(self._read, "fewer_threads", self._settings, idle=world.local_rank % 2 == 1)
         if world.all(threads > 1 or world.local_size > 1):
+            settings = self._settings.with_changes(read_threads=max(1, threads // 2))
+            idle = threads == 1 and world.local_rank % 2 == 1
+            fewer = partial(self._read, "fewer_threads", settings, idle=idle)
             self._compare(fewer, self.control, "reads_only")
 
     def large_reads(self) -> float:

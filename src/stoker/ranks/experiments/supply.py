@@ -129,9 +129,8 @@ class Supply:
         The reading ahead at the end of one piece then serves the next, and is not wasted. Files are cut at
         multiples of `cut_at`.
         """
-        if (
-            self.at_random and self._left_bytes < size_bytes and self._spared
-        ):  # the cause matters more than a fix
+        # The spared bytes are for a fix, and the cause matters more.
+        if self.at_random and self._left_bytes < size_bytes and self._spared:
             self._fill([*self._left, *self._spared])
             self._spared = []
         if not self._world.all(self._left_bytes >= size_bytes):
@@ -179,6 +178,7 @@ class Supply:
             self._fill(self._spared)
         yield
         self.at_random = True
-        self._left, self._left_bytes = at_random
         if self._renewable:
             self._renew()
+        else:
+            self._left, self._left_bytes = at_random
